@@ -1,0 +1,3 @@
+from cudnndiag.cli.main import main
+
+main()

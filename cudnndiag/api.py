@@ -1,0 +1,64 @@
+"""The Python API. `cudnndiag` exports these names, and the commands are built on them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from os import PathLike
+
+from cudnndiag.model.command import command_of
+from cudnndiag.model.conv import Conv
+from cudnndiag.model.describe import describe
+from cudnndiag.model.errors import InputError
+from cudnndiag.model.report import Progress, Report, no_progress
+from cudnndiag.probe.compare import side_by_side
+from cudnndiag.probe.examine import examine
+from cudnndiag.probe.session import Session, Settings, as_list, words_of
+
+File = str | PathLike[str]
+
+
+def convolution(**options: object) -> list[Conv]:
+    """Describe a layer, and get one `Conv` for each of its passes.
+
+    The keywords are the flags of `cudnndiag conv`, with `_` for `-`, and `pass_` for `--pass`.
+    Raises `InputError` for an unknown keyword or a value that cannot be read.
+    """
+    return describe(options)
+
+
+def diagnose(
+    convs: Conv | Sequence[Conv],
+    settings: Settings | Sequence[Settings] | None = None,
+    *,
+    every: bool = False,
+    minimize: float | None = None,
+    repro: str | None = None,
+    save_log: File | None = None,
+    progress: Progress = no_progress,
+) -> Report:
+    """Run convolutions through cuDNN in a child process, verify them, and try fixes for what fails.
+
+    Several `settings` are compared side by side. `every` tries all algorithms and engines. `minimize` is the time in
+    seconds for shrinking a failure. `repro` is "c" or "torch", and puts a program on the case that matters most.
+    """
+    convs = [convs] if isinstance(convs, Conv) else list(convs)
+    if not convs:
+        raise InputError("there is no convolution to diagnose.")
+    if every and any(conv.pinned is not None for conv in convs):
+        raise InputError("--all tries every algorithm and engine, so it cannot go with --algo or --engine.")
+    if repro not in (None, "c", "torch"):
+        raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
+    with ExitStack() as cleanup:
+        sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
+        trace = cleanup.enter_context(open(save_log, "wb")) if save_log else None
+        reports = [examine(session, convs, every, trace) for session in sessions]
+        report = side_by_side(reports)
+        if minimize:
+            from cudnndiag.probe.minimize import add_smallest
+
+            add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
+    report.command = command_of(convs, ["--all"] * every + words_of(as_list(settings)))
+    if repro:
+        from cudnndiag.render.repro import add_repro
+
+        add_repro(report, repro)
+    return report

@@ -1,0 +1,114 @@
+"""The flags that several commands share."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from cudnndiag.model.options import OPTIONS
+
+if TYPE_CHECKING:
+    from cudnndiag.probe.session import Settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Flags = dict[str, Any]
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        seconds: float = click.FLOAT.convert(value, param, ctx)
+        if not 0 < seconds < 1e6:
+            self.fail(f"{value} is no number of seconds above 0, such as 60.", param, ctx)
+        return seconds
+
+
+def _completer(choices: Callable[[], Iterable[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    return lambda context, parameter, start: [choice for choice in choices() if choice.startswith(start)]
+
+
+def _targets() -> list[str]:
+    from cudnndiag.model.target import target_names
+
+    return target_names()
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def convolution(*names: str) -> Callable[[Command], Command]:
+    """The flags that describe a convolution: these, or all."""
+
+    def flag(name: str) -> Callable[[Any], Any]:
+        option = OPTIONS[name]
+        if not option.example:
+            return click.option(f"--{name}", is_flag=True, default=None, help=option.help)
+        return click.option(
+            f"--{name}",
+            metavar=option.example,
+            multiple=name in ("knob", "pass"),
+            help=option.help,
+            shell_complete=_completer(lambda: option.choices),
+        )
+
+    return _together(*map(flag, names or OPTIONS))
+
+
+def described(flags: Flags) -> Flags:
+    """Those of the flags that describe a convolution and were given."""
+    values = {name: flags.get(name.replace("-", "_")) for name in OPTIONS}
+    return {name: value for name, value in values.items() if value not in (None, ())}
+
+
+report = _together(
+    click.option(
+        "--format", type=click.Choice(["text", "markdown", "json", "junit"]), default="text", help="Default: text."
+    ),
+    click.option("--output", type=click.Path(dir_okay=False), help="Write the report to this file."),
+    click.option(
+        "--fail-on", type=click.Choice(["error", "warning"]), default="error", help="What exits 1. Default: error."
+    ),
+)
+save_log = click.option("--save-log", type=click.Path(dir_okay=False), help="Keep cuDNN's raw log in this file.")
+every = click.option("--all", "every", is_flag=True, help="Try every legacy algorithm and every offered engine.")
+
+
+def machine(several: bool = False, target: bool = True) -> Callable[[Command], Command]:
+    more = " Repeat it to compare versions." if several else ""
+    target_flag = click.option(
+        "--target",
+        metavar="NAME|FILE",
+        help="Run nothing; ask cuDNN about this GPU: h100, h200, sm75 to sm120, or a file from doctor --save-device.",
+        shell_complete=_completer(_targets),
+    )
+    return _together(
+        click.option("--cudnn", type=click.Path(), multiple=True, help=f"A cuDNN folder or library to use.{more}"),
+        click.option("--python", type=click.Path(), help="Use the cuDNN that this interpreter would load."),
+        click.option("--device", type=click.IntRange(min=0), default=0, metavar="N", help="Which GPU. Default: 0."),
+        *([target_flag] if target else []),
+        click.option(
+            "--timeout", type=Seconds(), default=120.0, help="The longest that one attempt may take. Default: 120."
+        ),
+    )
+
+
+def all_settings(flags: Flags) -> list["Settings"]:
+    from cudnndiag.probe.session import Settings
+
+    return [
+        Settings(cudnn, flags["python"], flags["device"], flags.get("target"), flags["timeout"])
+        for cudnn in flags["cudnn"] or [None]
+    ]
+
+
+def one_setting(flags: Flags) -> "Settings":
+    if len(flags["cudnn"]) > 1:
+        raise click.UsageError("This command takes one --cudnn; conv and check compare several.")
+    return all_settings(flags)[0]

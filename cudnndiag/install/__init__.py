@@ -1,0 +1,1 @@
+"""Finds and inspects cuDNN installations, without loading them into this process."""

@@ -1,0 +1,1 @@
+"""Plain data: convolutions, evidence, findings and reports. Imports nothing from the other packages."""

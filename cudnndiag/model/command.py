@@ -1,0 +1,117 @@
+"""Convolutions back to options, and to the command that runs them. `describe` is the inverse."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cudnndiag.model.conv import PASSES, Conv
+from cudnndiag.model.describe import ONLY_API, PLAIN_OPTIONS, transposed_output
+from cudnndiag.model.dtypes import DTYPES, default_compute
+from cudnndiag.model.options import OPTIONS
+from cudnndiag.model.tensor import Shape
+from cudnndiag.model.words import commas
+
+
+def options_of(convs: Sequence[Conv]) -> dict[str, Any]:
+    """The options that are not defaults, for passes of one layer."""
+    conv = convs[0]
+    options = _geometry(conv) | _memory(conv)
+    for name in PLAIN_OPTIONS:
+        field = name.replace("-", "_")
+        if getattr(conv, field) != getattr(Conv, field):
+            options[name] = getattr(conv, field)
+    if conv.algo is not None:
+        options["algo"] = conv.algo
+    if conv.knobs:
+        options["knob"] = [f"{name}={value}" for name, value in conv.knobs]
+    if conv.api != "both" and not ONLY_API.keys() & options.keys():
+        options["api"] = conv.api
+    for each in convs:
+        if each.activation:
+            options["activation"] = each.activation
+        elif each.bias:
+            options["bias"] = True
+    passes = tuple(name for name in PASSES if any(each.layer_pass == name for each in convs))
+    if passes != (("fwd",) if DTYPES[options.get("dtype", "f32")].integer else PASSES):
+        options["pass"] = commas(passes)
+    return {name: options[name] for name in OPTIONS if name in options}
+
+
+def layer_key(conv: Conv) -> Conv:
+    """What the passes of one layer have in common."""
+    return conv.but(pass_="fwd", bias=False, activation=None)
+
+
+def layers_of(convs: Sequence[Conv]) -> list[list[Conv]]:
+    """The passes grouped so that one command runs each group."""
+    layers: dict[Conv, list[Conv]] = {}
+    for conv in convs:
+        layers.setdefault(layer_key(conv), []).append(conv)
+    return list(layers.values())
+
+
+def command_of(convs: Sequence[Conv], context: Sequence[str] = ()) -> str:
+    """`context` holds further words, quoted already."""
+    return " && ".join(" ".join(["cudnndiag conv", *_flags(options_of(layer)), *context]) for layer in layers_of(convs))
+
+
+def shell_path(path: str | Path) -> str:
+    """A path for a printed command: quoted, and with `~` so that it names nobody."""
+    if Path(path).is_absolute() and len(Path.home().parts) > 1 and Path(path).is_relative_to(Path.home()):
+        return "~/" + shlex.quote(str(Path(path).relative_to(Path.home())))
+    return shlex.quote(str(path))
+
+
+def _flags(options: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif name == "knob":
+            words += [f"--knob {choice}" for choice in value]
+        else:
+            words.append(f"--{name} {commas(value) if isinstance(value, tuple) else value}")
+    return words
+
+
+def _compact(numbers: Shape) -> Shape | int:
+    return numbers[0] if len(set(numbers)) == 1 else numbers
+
+
+def _geometry(conv: Conv) -> dict[str, Any]:
+    options: dict[str, Any] = {"shape": conv.y if conv.transposed else conv.x, "filter": conv.w}
+    for name, numbers, default in (("pad", conv.pad, 0), ("stride", conv.stride, 1), ("dilation", conv.dilation, 1)):
+        if set(numbers) != {default}:
+            options[name] = _compact(numbers)
+    if conv.post_pad != conv.pad:
+        options["post-pad"] = _compact(conv.post_pad)
+    if not conv.transposed:
+        if conv.y != conv.formula_y:
+            options["output-shape"] = conv.y
+        return options
+    options["transposed"] = True
+    plain = transposed_output(conv)
+    if conv.x[:2] != plain[:2]:
+        options["output-shape"] = conv.x
+    elif conv.x != plain:
+        options["output-pad"] = _compact(tuple(a - b for a, b in zip(conv.x[2:], plain[2:], strict=True)))
+    return options
+
+
+def _memory(conv: Conv) -> dict[str, Any]:
+    x, y = (conv.dtype, conv.layout, conv.x_strides), (conv.y_dtype, conv.y_layout, conv.y_strides)
+    (dtype, layout, strides), (output_dtype, output_layout, output_strides) = (y, x) if conv.transposed else (x, y)
+    with_defaults = {
+        "dtype": (dtype, "f32"),
+        "filter-dtype": (conv.w_dtype, dtype),
+        "output-dtype": (output_dtype, dtype),
+        "compute": (conv.compute, default_compute(dtype)),
+        "layout": (layout, "nchw"),
+        "filter-layout": (conv.w_layout, layout),
+        "output-layout": (output_layout, layout),
+        "input-strides": (strides, None),
+        "filter-strides": (conv.w_strides, None),
+        "output-strides": (output_strides, None),
+    }
+    return {name: value for name, (value, default) in with_defaults.items() if value != default}

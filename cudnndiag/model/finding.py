@@ -1,0 +1,83 @@
+"""Findings and their fixes. Each code's category and rank come from data/findings.toml."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from cudnndiag.model.conv import Conv
+from cudnndiag.model.evidence import Attempt
+from cudnndiag.model.resources import table
+
+SEVERITIES = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A change that might be a fix, before anyone has tried it."""
+
+    summary: str
+    conv: Conv
+    cudnn_call: str
+    pytorch: str | None = None
+    changes_layer: bool = False
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    command: str | None = None
+    proof: str = "untested"
+    changes_layer: bool = False
+    cudnn_call: str | None = None
+    pytorch: str | None = None
+    errata: dict[str, Any] | None = None
+
+
+@dataclass
+class Finding:
+    code: str
+    message: str
+    details: list[str] = field(default_factory=list)
+    severity: str = "error"
+    status: str | None = None
+    call: str | None = None
+    reason: str | None = None
+    count: int = 1
+    convolutions: list[int] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
+    trace: str = ""
+    candidates: list[Candidate] = field(default_factory=list, repr=False)
+    culprit: Attempt | None = field(default=None, repr=False)
+
+    @property
+    def category(self) -> str:
+        return str(table("findings")[self.code]["category"])
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return SEVERITIES.index(self.severity), _positions()[self.code]
+
+    def citing(self, attempt: Attempt) -> "Finding":
+        if attempt.by == "cudnn":
+            self.status, self.call, self.reason = attempt.status, attempt.call, attempt.reason
+        self.trace = attempt.trace
+        return self
+
+
+@cache
+def _positions() -> dict[str, int]:
+    return {code: position for position, code in enumerate(table("findings"))}
+
+
+def merged(findings: list[Finding]) -> list[Finding]:
+    """One finding for what several passes or APIs repeat, the gravest and most basic first."""
+    distinct: dict[tuple[object, ...], Finding] = {}
+    for finding in findings:
+        first = distinct.setdefault((finding.code, finding.severity, finding.message, *finding.details), finding)
+        if first is not finding:
+            first.convolutions += [index for index in finding.convolutions if index not in first.convolutions]
+            first.candidates += finding.candidates
+            first.fixes += [fix for fix in finding.fixes if fix.summary not in {own.summary for own in first.fixes}]
+            if first.status is None:
+                first.status, first.call, first.reason = finding.status, finding.call, finding.reason
+    return sorted(distinct.values(), key=lambda finding: finding.rank)

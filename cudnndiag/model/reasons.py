@@ -1,0 +1,42 @@
+"""Picks the reason that tells the most out of a cuDNN traceback."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from cudnndiag.model.status import SUCCESS
+from cudnndiag.model.words import shorten
+
+_FRAME = re.compile(r"(CUDNN_STATUS_\w+); Reason: ?([^\n]*)(?:\n(?:[iwe]!)?[ \t]*(at: [^\n]*))?")
+_WRAPPER = re.compile(
+    r"true|status|\w*[sS]tatus\w* ?(?:[!=]?=.*)?|.*finalize(?:_internal)?\(\)|.*[gG]etStatus\(\)|ptr->isSupported\(\)"
+    r"|\(CUDNN_STATUS_NOT_INITIALIZED == status\).*"
+)
+_ENGINE = re.compile(r'\{"engineId"')
+_LONGEST = 400
+
+
+class Frame(NamedTuple):
+    status: str
+    reason: str
+
+
+def frames(text: str) -> list[Frame]:
+    """Innermost first."""
+    return [
+        Frame(status, shorten(" ".join(f"{reason} {at}".split()), _LONGEST))
+        for status, reason, at in _FRAME.findall(text)
+    ]
+
+
+def innermost(traceback: list[Frame]) -> Frame | None:
+    failures = [frame for frame in traceback if frame.status != SUCCESS]
+    return next((frame for frame in failures if not _WRAPPER.fullmatch(frame.reason)), next(iter(failures), None))
+
+
+def commonest(text: str) -> Frame | None:
+    """For a search in which every engine refused: the reason that most of them gave."""
+    causes = [cause for stack in _ENGINE.split(text) if (cause := innermost(frames(stack)))]
+    # Without a driver the runtime-compiled engines refuse everything, which says nothing of the convolution.
+    telling = [cause for cause in causes if not _WRAPPER.fullmatch(cause.reason) and "libcuda" not in cause.reason]
+    return next((cause for cause, _ in Counter(telling).most_common(1)), None)

@@ -1,0 +1,1 @@
+"""Text to evidence, one module a format."""

@@ -1,0 +1,1 @@
+"""Drives the worker: runs convolutions, proves fixes, shrinks and hunts."""

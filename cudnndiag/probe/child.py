@@ -1,0 +1,109 @@
+"""One worker process: started, spoken to, and always cleaned up."""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+# The package's folder is on the path just long enough to import it, so that it cannot shadow anything.
+_BOOT = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import cudnndiag; del sys.path[0]; "
+    "from cudnndiag.worker.{} import main; main()"
+)
+_MOST_OUTPUT = 4000
+_EXIT_SECONDS = 30
+
+
+def logging_variables(destination: Path, per_process: bool = False) -> dict[str, str]:
+    """Every version's way to ask for the full log. cuDNN passes the destination through strftime."""
+    name = str(destination).replace("%", "%%") + (".%i" if per_process else "")
+    switches = {f"CUDNN_LOG{kind}_DBG": "1" for kind in ("INFO", "WARN", "ERR")}
+    return switches | {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGDEST_DBG": name}
+
+
+class Child:
+    def __init__(self, folder: Path, name: str, module: str = "serve") -> None:
+        self.trace = folder / f"{name}.log"
+        self._output = folder / f"{name}.out"
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        with self._output.open("wb") as output:
+            # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT.format(module), str(Path(__file__).parents[2])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=os.environ | logging_variables(self.trace) | {"CUDNNDIAG_TRACE": str(self.trace)},
+                start_new_session=True,
+            )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                with suppress(ValueError):  # a line cut off by the child's death, or printed by a site hook
+                    if isinstance(event := json.loads(line), dict):
+                        self._events.put(event)
+        self._events.put(None)
+
+    def send(self, request: Event) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # `receive` reports the death
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def receive(self, timeout: float) -> Event:
+        """The next event. `died` and `timeout` are made up here, and mean that the child is gone."""
+        try:
+            event = self._events.get(timeout=timeout)
+        except queue.Empty:
+            self.kill()
+            return {"event": "timeout", "how": f"the process was stopped after {timeout:g} s without an answer"}
+        if event is not None:
+            return event
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        self.kill()
+        code = self._process.returncode
+        how = f"was ended by {_signal_name(-code)}" if code < 0 else f"exited with {code}"
+        return {"event": "died", "how": f"the process {how}"}
+
+    def output(self) -> str:
+        """The end of what it printed."""
+        return self._output.read_bytes()[-_MOST_OUTPUT:].decode(errors="replace").strip()
+
+    def trace_between(self, start: int, end: int | None, most: int) -> str:
+        try:
+            with self.trace.open("rb") as file:
+                end = file.seek(0, os.SEEK_END) if end is None else end
+                start = file.seek(max(start, end - most))
+                return file.read(max(0, end - start)).decode(errors="replace")
+        except OSError:
+            return ""
+
+    def kill(self) -> None:
+        self._process.kill()
+        with suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):  # a process stuck in the driver outlives even SIGKILL
+            self._process.wait(_EXIT_SECONDS)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

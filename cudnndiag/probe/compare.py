@@ -1,0 +1,75 @@
+"""Joins the reports that several cuDNN versions gave on the same convolutions."""
+
+from dataclasses import replace
+
+from cudnndiag.model.evidence import FAULTS, Attempt, Case
+from cudnndiag.model.finding import Finding, Fix, merged
+from cudnndiag.model.report import Report, worst
+
+_WORDS = {"wrong": "wrong", "crashed": "crashes", "timeout": "hangs", "refused": "refused", "skipped": "not run"}
+
+
+def _standing(case: Case, culprit: Attempt | None) -> str:
+    """In a word, how a version did: with the engine in question where there is one, or else overall."""
+    attempts = case.attempts
+    if culprit:
+        attempts = [
+            each for each in attempts if (each.api, each.id, each.step) == (culprit.api, culprit.id, culprit.step)
+        ]
+        attempts = attempts or case.attempts
+    for outcome in FAULTS:
+        if any(attempt.outcome == outcome for attempt in attempts):
+            return _WORDS[outcome]
+    if any(attempt.verified for attempt in attempts):
+        return "right"
+    if any(attempt.outcome in ("ok", "predicted") for attempt in attempts):
+        return "unchecked" if case.executions else "predicted to run"
+    return _WORDS[attempts[0].outcome] if attempts else "not run"
+
+
+def _compared(finding: Finding, reports: list[Report], own: Report) -> Finding:
+    if finding.severity != "error" or not finding.convolutions:
+        return finding
+    index = finding.convolutions[0]
+    others = [report for report in reports if report is not own and index < len(report.convolutions)]
+    standings = [(report, _standing(report.convolutions[index], finding.culprit)) for report in (own, *others)]
+    if len({standing for _, standing in standings}) == 1:
+        return finding
+    sides = ", ".join(f"{standing} on {report.environment.cudnn_version}" for report, standing in standings)
+    fixes = [
+        Fix(
+            f"use cuDNN {report.environment.cudnn_version}",
+            report.convolutions[index].command,
+            "executed" if standing == "right" else "predicted",
+        )
+        for report, standing in standings
+        if standing in ("right", "predicted to run") and report.convolutions[index].verdict == "ok"
+    ]
+    return replace(finding, message=f"{finding.message}: {sides}", fixes=finding.fixes + fixes)
+
+
+def side_by_side(reports: list[Report]) -> Report:
+    if len(reports) == 1:
+        return reports[0]
+    findings = merged([_compared(finding, reports, report) for report in reports for finding in report.findings])
+    cases = []
+    for index in range(max(len(report.convolutions) for report in reports)):
+        versions = [report.convolutions[index] for report in reports if index < len(report.convolutions)]
+        verdict = worst(case.verdict for case in versions)
+        leading = min(versions, key=lambda case: (case.as_expected is not False, case.verdict != verdict))
+        attempts = [attempt for case in versions for attempt in case.attempts]
+        cases.append(
+            replace(leading, attempts=attempts, verdict=verdict, executions=sum(case.executions for case in versions))
+        )
+    return replace(
+        reports[0],
+        verdict=worst(report.verdict for report in reports),
+        summary="; ".join(
+            f"cuDNN {each.environment.cudnn_version or '(unusable)'}: {each.summary}" for each in reports
+        ),
+        convolutions=cases,
+        findings=findings,
+        notices=list(dict.fromkeys(notice for report in reports for notice in report.notices)),
+        other_environments=[report.environment for report in reports[1:]],
+        interrupted=any(report.interrupted for report in reports),
+    )

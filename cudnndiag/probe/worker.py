@@ -1,0 +1,129 @@
+"""The parent's end of the worker protocol. Whatever befalls the child becomes an event, and the next gets a new one."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+from cudnndiag.parse.excerpt import failure_in
+from cudnndiag.probe.child import Child, Event
+
+_MOST_TRACE_READ = 1 << 21
+# Loading a gigabyte of libraries from a cold disk is slow, and is not the hang that --timeout is for.
+_LEAST_START_SECONDS = 60
+
+
+class ToolError(Exception):
+    """A fault of cudnndiag itself."""
+
+
+class Worker:
+    def __init__(self, settings: Event, timeout: float) -> None:
+        self._settings, self.timeout = settings, timeout
+        self._folder = Path(tempfile.mkdtemp(prefix="cudnndiag-"))
+        self._traces: list[Path] = []
+        self._child: Child | None = None
+        self._ready: Event | None = None
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self) -> None:
+        self._child, self._ready = Child(self._folder, f"worker{len(self._traces)}"), None
+        self._traces.append(self._child.trace)
+        self._child.send(self._settings)
+
+    def _receive(self, timeout: float) -> Event:
+        assert self._child
+        event = self._child.receive(timeout)
+        if event["event"] == "bug":
+            raise ToolError(event["traceback"])
+        if event["event"] in ("died", "timeout"):
+            event["how"] += f", after printing: {output}" if (output := self._child.output()) else ""
+        return event
+
+    def ready(self) -> Event:
+        """What the child found at its start: `facts`, and a `failure` if it cannot work."""
+        if self._child is None:
+            self._start()
+        if self._ready is None:
+            event = self._receive(max(self.timeout, _LEAST_START_SECONDS))
+            if event["event"] != "ready":
+                event = {"facts": {}, "failure": {"stage": "crash", "message": event["how"]}}
+            elif "failure" in event and self._child:
+                event["failure"]["output"] = self._child.output()
+            self._ready = event
+        return self._ready
+
+    def ask(self, request: str) -> Event:
+        """A question that has a single answer. Empty where the child is in no state to give it."""
+        if self._child is None or "failure" in self.ready():
+            return {}
+        self._child.send({"request": request})
+        event = self._receive(self.timeout)
+        if event["event"] != "done":
+            self._retire()
+            return {}
+        return event
+
+    def attempts(self, request: Event) -> list[Event]:
+        """Every attempt of one request, through as many children as it takes."""
+        attempts: list[Event] = []
+        while True:
+            alive = self._exchange(request, attempts)
+            settled = [event["id"] for event in attempts if "id" in event and event["outcome"] != "refused"]
+            if alive or not request["every"] or not attempts or "id" not in attempts[-1]:
+                return attempts
+            request = request | {"skip": settled}
+
+    def _exchange(self, request: Event, attempts: list[Event]) -> bool:
+        if failure := self.ready().get("failure"):
+            self._retire()
+            attempts.append(
+                {"outcome": "crashed", "by": "worker", "reason": f"no new worker started: {failure['message']}"}
+            )
+            return False
+        child = self._child
+        assert child
+        child.send({"request": "run", **request})
+        current: Event = {}
+        while (event := self._receive(self.timeout))["event"] not in ("done", "died", "timeout"):
+            kind = event.pop("event")
+            if kind == "attempt":
+                start, end = current.get("trace_at", 0), event.get("trace_at")
+                attempts.append(self._with_trace(child, current | event, start, end, request["traced"]))
+            else:
+                current = event if kind == "begin" else event | current
+        if event["event"] != "done":
+            outcome = "crashed" if event["event"] == "died" else "timeout"
+            lost = current | {"outcome": outcome, "by": "worker", "reason": event["how"]}
+            attempts.append(self._with_trace(child, lost, current.get("trace_at", 0), None, request["traced"]))
+        elif not event.get("ruined"):
+            return True
+        self._retire()
+        return False
+
+    def _with_trace(self, child: Child, attempt: Event, start: int, end: int | None, traced: bool) -> Event:
+        attempt.pop("trace_at", None)
+        damaged = attempt.get("check") and any(attempt["check"][key] for key in ("wrong", "unwritten", "nan", "strays"))
+        if attempt["outcome"] in ("refused", "crashed", "timeout") or damaged:
+            trace = child.trace_between(start, end, _MOST_TRACE_READ) if traced else ""
+            attempt |= failure_in(trace, attempt)
+        return attempt
+
+    def save_trace(self, destination: BinaryIO) -> None:
+        for path in self._traces:
+            if path.exists():
+                with path.open("rb") as trace:
+                    shutil.copyfileobj(trace, destination)
+
+    def _retire(self) -> None:
+        if self._child:
+            self._child.kill()
+        self._child = None
+
+    def close(self) -> None:
+        self._retire()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,112 @@
+"""The JSON report. data/report.schema.json describes it."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from cudnndiag import __version__
+from cudnndiag.model.conv import Conv
+from cudnndiag.model.evidence import Attempt, Case
+from cudnndiag.model.finding import Finding
+from cudnndiag.model.report import SCHEMA_VERSION, Report
+from cudnndiag.render.safe import safe
+
+_ALWAYS = ("x", "w", "y", "stride", "dilation", "groups", "dtype", "compute", "layout")
+_OF_WHOLE_CONVS = (
+    "w_dtype", "y_dtype", "w_layout", "y_layout", "transposed", "mode", "math", "deterministic", "alpha", "beta", "bias",
+    "activation", "offset", "alignment",
+)  # fmt: skip
+
+
+def render(report: Report) -> str:
+    return json.dumps(to_dict(report), indent=2, allow_nan=False) + "\n"
+
+
+def to_dict(report: Report) -> dict[str, Any]:
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "cudnndiag_version": __version__,
+        "verdict": report.verdict,
+        "evidence": report.evidence,
+        "summary": report.summary,
+        "notices": report.notices,
+        "command": report.command,
+        "interrupted": report.interrupted,
+        "environment": asdict(report.environment),
+        "other_environments": [asdict(environment) for environment in report.other_environments],
+        "convolutions": [_case(case) for case in report.convolutions],
+        "findings": [_finding(finding) for finding in report.findings],
+        "sections": report.sections,
+    }
+    return dict(_plain(document, {}))
+
+
+def _plain(value: Any, made_safe: dict[str, str]) -> Any:
+    if isinstance(value, str):
+        return made_safe.get(value) or made_safe.setdefault(value, safe(value))
+    if isinstance(value, dict):
+        return {key: _plain(inner, made_safe) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner, made_safe) for inner in value]
+    return value
+
+
+def _case(case: Case) -> dict[str, Any]:
+    conv = case.conv
+    whole = isinstance(conv, Conv)
+    described = {
+        "pass": conv.pass_,
+        **{name: getattr(conv, name) for name in _ALWAYS},
+        "pad": conv.pad and list(zip(conv.pad, conv.post_pad or conv.pad, strict=False)),
+        **{name: getattr(conv, name) if whole else None for name in _OF_WHOLE_CONVS},
+        **{f"{name}_strides": conv.tensor(name).strides if isinstance(conv, Conv) else None for name in "xwy"},
+    }
+    return {
+        "name": case.name,
+        "verdict": case.verdict,
+        "expected": case.expected,
+        "as_expected": case.as_expected,
+        **described,
+        **dict.fromkeys(name.rstrip("_") for name in case.assumed),
+        "executions": case.executions,
+        "command": case.command,
+        "attempts": [_attempt(attempt) for attempt in case.attempts],
+        "minimized": case.minimized,
+        "replay": case.replay,
+        "repro": case.repro,
+    }
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    check = attempt.check
+    ran = attempt.id is not None and attempt.outcome in ("ok", "wrong", "predicted") and attempt.by == "cudnn"
+    return {
+        "api": attempt.api,
+        "id": attempt.id,
+        "cudnn_version": attempt.cudnn_version,
+        "outcome": attempt.outcome,
+        "status": attempt.status,
+        "call": attempt.call,
+        "reason": attempt.reason or attempt.unchecked,
+        "by": attempt.by,
+        "step": attempt.step,
+        "verified": attempt.verified,
+        "picked": attempt.picked,
+        "knobs": dict(attempt.knobs),
+        "notes": attempt.notes,
+        "deterministic": attempt.deterministic if ran else None,
+        "workspace": attempt.workspace,
+        "time_ms": attempt.time_ms,
+        "shortage": attempt.shortage and attempt.shortage._asdict(),
+        "check": check
+        and vars(check)
+        | {"example": check.example and check.example._asdict(), "strays": [stray._asdict() for stray in check.strays]},
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    names = ("code", "category", "severity", "status", "call", "reason", "count", "convolutions", "message", "details")
+    return {name: getattr(finding, name) for name in names} | {
+        "fixes": [asdict(fix) for fix in finding.fixes],
+        "trace": finding.trace or None,
+    }

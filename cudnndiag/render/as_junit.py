@@ -1,0 +1,73 @@
+"""The report as JUnit XML: a test for each convolution and pass. It is never all green unless the exit code is 0."""
+
+from xml.etree import ElementTree
+
+from cudnndiag.model.evidence import Case
+from cudnndiag.model.finding import Finding
+from cudnndiag.model.report import Report
+from cudnndiag.render import as_text, phrases
+from cudnndiag.render.safe import safe_line
+
+_TAGS = {"failed": "failure", "undetermined": "error"}
+
+
+def render(report: Report, fail_on: str = "error") -> str:
+    suite = ElementTree.Element("testsuite", name="cudnndiag")
+    properties = ElementTree.SubElement(suite, "properties")
+    facts = {
+        "evidence": report.evidence,
+        "cudnn_version": report.environment.cudnn_version,
+        "gpu": report.environment.gpu,
+    }
+    for name, value in facts.items():
+        ElementTree.SubElement(properties, "property", name=name, value=safe_line(value or ""))
+    by_case: dict[int | None, list[Finding]] = {}
+    for finding in report.findings:
+        for index in [*finding.convolutions] or [None]:
+            by_case.setdefault(index, []).append(finding)
+    names: dict[str, int] = {}
+    for index, case in enumerate(report.convolutions):
+        name = f"{case.name or phrases.layer_line(case)} [{phrases.pass_name(case)}]"
+        names[name] = names.get(name, 0) + 1
+        name += f" #{names[name]}" * (names[name] > 1)
+        _add(suite, report, name, _verdict(case), by_case.get(index, []), fail_on, case)
+    shown = suite.find("testcase/failure") is not None or suite.find("testcase/error") is not None
+    if None in by_case or not report.convolutions or (report.verdict != "ok" and not shown) or report.interrupted:
+        general = by_case.get(None, [])
+        blameless = shown and not report.interrupted and all(finding.severity != "error" for finding in general)
+        _add(suite, report, "verdict", "ok" if blameless else report.verdict, general, fail_on, None)
+    for attribute, path in (("tests", ""), ("failures", "/failure"), ("errors", "/error"), ("skipped", "/skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase{path}"))))
+    suite.set("time", f"{sum(case.seconds or 0 for case in report.convolutions):.3f}")
+    root = ElementTree.Element("testsuites", {key: value for key, value in suite.items() if key != "skipped"})
+    root.append(suite)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
+
+
+def _verdict(case: Case) -> str:
+    if case.as_expected is None:
+        return case.verdict
+    return "ok" if case.as_expected else "failed"
+
+
+def _add(
+    suite: ElementTree.Element,
+    report: Report,
+    name: str,
+    verdict: str,
+    findings: list[Finding],
+    fail_on: str,
+    case: Case | None,
+) -> None:
+    test = ElementTree.SubElement(suite, "testcase", classname="cudnndiag", name=safe_line(name))
+    test.set("time", f"{(case and case.seconds) or 0:.3f}")
+    if fail_on == "warning" and any(finding.severity == "warning" for finding in findings):
+        verdict = "failed"
+    lines = [line for finding in findings for line in as_text.finding_lines(report, finding)]
+    text = as_text.plain([*lines, *([as_text.Line(case.command)] if case and case.command else [])])
+    if verdict == "ok":
+        ElementTree.SubElement(test, "system-out").text = text
+        return
+    message, kind = (findings[0].message, findings[0].code) if findings else (report.summary, verdict)
+    ElementTree.SubElement(test, _TAGS[verdict], message=safe_line(message), type=kind).text = text

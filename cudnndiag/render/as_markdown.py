@@ -1,0 +1,114 @@
+"""The report for a bug tracker. Foreign text goes only into code spans and fences, where it can do nothing."""
+
+import re
+from collections.abc import Iterator
+
+from cudnndiag import __version__
+from cudnndiag.model.finding import Finding
+from cudnndiag.model.report import Report
+from cudnndiag.model.words import plural, shorten
+from cudnndiag.render import phrases
+from cudnndiag.render.safe import safe, safe_line
+
+MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
+_MOST_LAYERS = 40
+_MOST_NAMED = 3
+_MOST_TRACES = 3
+_INERT = re.compile(r"(?!.*(?://|www\.|:\w+:))[A-Za-z0-9,.;:()'/+=%?-]*")
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    ticks = _ticks(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _prose(text: str) -> str:
+    words = safe_line(shorten(text, 2000)).split()
+    return " ".join(word if _INERT.fullmatch(word) else _code(word) for word in words)
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    fence = _ticks(text, 3)
+    return f"{fence}{language}\n{safe(text).rstrip()}\n{fence}"
+
+
+def _folded(title: str, body: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
+
+
+def _table(rows: phrases.Rows) -> str:
+    head, *body = ("| " + " | ".join(_prose(cell).replace("|", "\\|") for cell in row) + " |" for row in rows)
+    return "\n".join([head, "|" + "---|" * len(rows[0]), *body])
+
+
+def render(report: Report) -> str:
+    """Blocks are dropped whole, so that no fence is left open. Those that every report needs are placed first."""
+    blocks = list(_blocks(report))
+    room, kept = MOST_CHARACTERS, set()
+    for position, (_, text) in sorted(enumerate(blocks), key=lambda item: item[1][0]):
+        if len(text) + 2 <= room:
+            room -= len(text) + 2
+            kept.add(position)
+    texts = [text for position, (_, text) in enumerate(blocks) if position in kept]
+    if len(kept) < len(blocks):
+        texts.append(f"{plural(len(blocks) - len(kept), 'part')} left out for length; `--format json` has everything.")
+    return "\n\n".join(texts) + "\n"
+
+
+def _blocks(report: Report) -> Iterator[tuple[int, str]]:
+    """Each with its priority, the lowest number first."""
+    yield 0, f"## cudnndiag: {report.verdict}\n\n**Result:** {_prose(report.summary)}"
+    yield from ((0, f"> Note: {_prose(notice)}") for notice in report.notices)
+    if report.command:
+        yield 0, _fenced(report.command, "sh")
+    for position, finding in enumerate(report.findings):
+        yield 1 if position < _MOST_NAMED else 3, _finding(report, finding)
+    versions = bool(report.other_environments)
+    layers, left_out = phrases.shown_layers(report, _MOST_LAYERS)
+    cases = [case for layer in layers for case in layer]
+    if cases:
+        rows = [
+            [phrases.layer_line(case), phrases.pass_name(case), phrases.pass_line(case, versions)] for case in cases
+        ]
+        more = f"\n\n{plural(left_out, 'more layer')} not listed." if left_out else ""
+        yield 2, "### Convolutions\n\n" + _table([["layer", "pass", "outcome"], *rows]) + more
+    for case in cases:
+        if case.minimized and case.command:
+            yield 1, "The smallest case that fails in the same way:\n\n" + _fenced(case.command, "sh")
+        elif report.every_attempt:
+            title = f"Every algorithm and engine: {phrases.pass_name(case)}"
+            yield 4, _folded(title, _table(phrases.attempt_rows(case, versions)))
+        if case.repro:
+            language = "c" if case.repro.startswith("/*") else "python"
+            yield 2, _folded("A program that shows it", _fenced(case.repro, language))
+    for title, entries in report.sections.items():
+        if entries:
+            yield 2, f"### {title.replace('_', ' ').capitalize()}\n\n{_table(phrases.section_rows(entries))}"
+    environments = (report.environment, *report.other_environments)
+    facts = [line for environment in environments for line in phrases.environment_lines(environment)]
+    facts.append(f"cudnndiag {__version__}, evidence: {report.evidence}")
+    yield 0, _folded("Environment", _fenced("\n".join(map(safe_line, facts))))
+    for trace in list(dict.fromkeys(finding.trace for finding in report.findings if finding.trace))[:_MOST_TRACES]:
+        yield 2, _folded("Trace", _fenced(shorten(trace, 12_000)))
+
+
+def _finding(report: Report, finding: Finding) -> str:
+    parts = [f"### {finding.severity} `{finding.code}`: {_prose(phrases.headline(finding))}"]
+    cases = [case for layer in phrases.layers(phrases.concerned(report, finding))[:_MOST_NAMED] for case in layer]
+    facts = [*finding.details, *filter(None, [phrases.evidence_line(finding)])]
+    facts += [f"in {phrases.layer_line(layer[0])}" for layer in phrases.layers(cases)]
+    if facts:
+        parts.append(_fenced("\n".join(safe_line(shorten(fact, 2000)) for fact in facts)))
+    if finding.severity != "note" and (commands := phrases.commands(cases)):
+        parts.append(_fenced("\n".join(commands), "sh"))
+    for fix in finding.fixes:
+        parts.append(f"**{phrases.fix_title(fix, finding)}:** {_prose(fix.summary)}")
+        if fix.command:
+            parts.append(_fenced(fix.command, "sh"))
+        if notes := phrases.fix_notes(fix):
+            parts.append("\n".join(f"- {label}: {_code(safe_line(text))}" for label, text in notes))
+    return "\n\n".join(parts)

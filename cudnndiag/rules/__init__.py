@@ -1,0 +1,1 @@
+"""Evidence to findings and candidate fixes. Pure functions, one module a category."""

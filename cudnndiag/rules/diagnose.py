@@ -1,0 +1,148 @@
+"""From the attempts at one convolution to its verdict and findings. Live runs and logs both come through here."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from cudnndiag.model.conv import Conv, Fragment
+from cudnndiag.model.evidence import FAULTS, Attempt, Case, Environment
+from cudnndiag.model.finding import Finding
+from cudnndiag.model.status import is_kind
+from cudnndiag.rules import algo, alloc, dims, dtype, known_faults, layout, numerics, status
+from cudnndiag.rules.changes import variations
+from cudnndiag.rules.obstacles import obstacles
+
+# A rule about the configuration can explain these statuses, and no others.
+_REFUSALS = ("BAD_PARAM", "NOT_SUPPORTED", "INVALID_VALUE", "ARCH_MISMATCH")
+
+
+def verdict_of(case: Case) -> str:
+    if case.having(*FAULTS):
+        return "failed"
+    if case.working:
+        return "ok" if any(attempt.unchecked is None for attempt in case.working) else "undetermined"
+    unknown = any(attempt.by == "rules" for attempt in case.having("skipped"))
+    return "undetermined" if unknown or not case.attempts else "failed"
+
+
+def diagnose(case: Case, environment: Environment) -> list[Finding]:
+    conv = case.conv
+    if isinstance(conv, Fragment):
+        return _of_fragment(conv, case)
+    faults = [_fault(conv, attempt) for attempt in case.having(*FAULTS)]
+    if faults or case.working:
+        findings = faults + _one_api_only(conv, case, environment)
+        findings += [numerics.unchecked(attempt) for attempt in case.working if attempt.unchecked][:1]
+    elif case.verdict == "failed":
+        findings = _refusals(conv, case.attempts, environment)
+    else:
+        findings = [
+            Finding(
+                "not-predicted", f"the {attempt.api} API's answer is not known: {attempt.reason}", severity="warning"
+            )
+            for attempt in case.having("skipped")
+            if attempt.by == "rules"
+        ]
+    advice = [*dims.misordered(conv), *known_faults.matches(conv, case.attempts, environment)]
+    if conv.well_formed:
+        advice += [*dims.inferred_groups(conv), *dtype.true_half(conv)]
+    covered = {finding.code for finding in findings if finding.severity == "error"}
+    if "channel-mismatch" in covered:
+        covered.add("groups-inferred")
+    return findings + [finding for finding in advice if finding.code not in covered]
+
+
+def _fault(conv: Conv, attempt: Attempt) -> Finding:
+    if attempt.outcome == "wrong":
+        finding = next(numerics.wrong_scale_type(conv), None)
+        if finding and attempt.check and attempt.check.all_zero:
+            finding.details.append("The result is all zeros.")
+    else:
+        finding = status.loader_failure(attempt.reason or "") or next(layout.misaligned(conv, "legacy"), None)
+    return finding.citing(attempt) if finding else numerics.fault(conv, attempt)
+
+
+def _one_api_only(conv: Conv, case: Case, environment: Environment) -> list[Finding]:
+    running = {attempt.api for attempt in case.working + case.having(*FAULTS)}
+    notes = []
+    for api in {attempt.api for attempt in case.having("refused")} - running:
+        refused = [attempt for attempt in case.attempts if attempt.api == api]
+        for finding in _refusals(conv.through(str(api)) if conv.api == "both" else conv, refused, environment):
+            other = "graph" if api == "legacy" else "legacy"
+            if finding.code == "undetermined":
+                finding = replace(finding, code="one-api-only", message=f"the {api} API refuses it", details=[])
+            details = [*finding.details, f"The {other} API accepts it, so this matters only to users of the {api} API."]
+            severity = "warning" if finding.category == "env" else "note"
+            notes.append(replace(finding, severity=severity, details=details, candidates=[]))
+    return notes
+
+
+def _refusals(conv: Conv, attempts: list[Attempt], environment: Environment) -> list[Finding]:
+    # The graph API first: it refuses less, so what stops it is the more basic fault.
+    apis = sorted({attempt.api or "graph" for attempt in attempts})
+    by_api = [
+        _explain(conv, [attempt for attempt in attempts if (attempt.api or "graph") == api], environment)
+        for api in apis
+    ]
+    leading, *others = by_api
+    for finding in leading:
+        twin = next((other for findings in others for other in findings if other.code == finding.code), None)
+        if twin and twin.reason and (not finding.reason or "finalize" in finding.reason):
+            finding.status, finding.call, finding.reason, finding.trace = (
+                twin.status,
+                twin.call,
+                twin.reason,
+                twin.trace,
+            )
+    # What only the legacy API minds does not explain why the graph API refuses too.
+    return leading
+
+
+def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> list[Finding]:
+    """Why one API did not run it. Never empty."""
+    attempt = next((each for each in attempts if each.outcome == "refused"), attempts[0])
+    found = obstacles(conv, attempt.api or "graph", environment.sm)
+    short = [(shortage, each) for each in attempts if (shortage := alloc.shortage_of(conv, each))]
+    if short and conv.well_formed:
+        shortage, attempt = min(short, key=lambda pair: pair[0].needed)
+        return [alloc.explain(conv, attempt, shortage).citing(attempt)]
+    if excluded := [each for each in attempts if each.outcome == "skipped"]:
+        return [algo.ruled_out(conv, excluded)]
+    plain = status.self_explaining(attempt.status, attempt.reason) or alloc.workspace_reason(conv, attempt)
+    if plain and not (plain.code == "unsupported-gpu" and found):
+        return [plain.citing(attempt)]
+    refusal = attempt.status is None or is_kind(attempt.status, *_REFUSALS)
+    if not found and "groupCount" in (attempt.reason or "") and conv.inferred_groups != conv.groups:
+        found = [dims.channel_mismatch(conv)]  # the calls that compute y's size do not infer groups
+    if found and (refusal or not conv.well_formed):
+        return [found[0].citing(attempt), *found[1:]]
+    if is_kind(attempt.status, "BAD_PARAM_MISALIGNED"):
+        return [Finding("misaligned-pointer", "a pointer is less aligned than its tensor declares").citing(attempt)]
+    what = "offers no engine for" if attempt.call == "cudnnBackendGetAttribute" else "refuses"
+    finding = status.undetermined(f"cuDNN {what} it, and no rule says why", attempt.status)
+    finding.candidates = variations(conv)
+    return [finding.citing(attempt)]
+
+
+def _of_fragment(fragment: Fragment, case: Case) -> list[Finding]:
+    attempt = next(iter(case.having("refused", *FAULTS)), None)
+    found = dims.impossible(fragment) or list(layout.bad_strides(fragment))
+    if attempt is None:
+        return found
+    if attempt.api == "legacy" and is_kind(attempt.status, "NOT_SUPPORTED"):
+        found = found or list(layout.too_large(fragment))
+    finding = (
+        status.self_explaining(attempt.status, attempt.reason)
+        or next(iter(found), None)
+        or status.undetermined("a convolution failed, and the text shows too little of it to say why", attempt.status)
+    )
+    return [finding.citing(attempt), *found[1:]]
+
+
+def findings_of(cases: list[Case], environment: Environment, indices: Iterable[int] | None = None) -> list[Finding]:
+    """The findings of these cases, each pointing at its own."""
+    findings = []
+    for index in range(len(cases)) if indices is None else indices:
+        for finding in diagnose(cases[index], environment):
+            finding.convolutions = [index]
+            findings.append(finding)
+    return findings

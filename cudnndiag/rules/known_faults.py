@@ -1,0 +1,61 @@
+"""Matches a convolution against the table of faults in particular cuDNN versions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cudnndiag.model.conv import Conv
+from cudnndiag.model.evidence import Attempt, Environment
+from cudnndiag.model.finding import Finding
+from cudnndiag.model.resources import table
+from cudnndiag.model.status import version_tuple
+
+Fault = dict[str, Any]
+
+
+def faults_of(environment: Environment) -> Iterator[Fault]:
+    """Those of this version, on this architecture or an unknown one."""
+    if environment.cudnn_version is None:
+        return
+    for fault in table("known_faults")["fault"]:
+        first, last = map(version_tuple, fault["versions"])
+        on_this_gpu = environment.sm is None or fault.get("sm", environment.sm) == environment.sm
+        if first <= version_tuple(environment.cudnn_version) <= last and on_this_gpu:
+            yield fault
+
+
+def _fits(fault: Fault, conv: Conv) -> bool:
+    switches = {
+        "strided": max(conv.stride) > 1,
+        "dilated": max(conv.dilation) > 1,
+        "bias": conv.bias and not conv.activation,
+        "tf32": conv.dtype == "f32" and conv.math != "fma",
+    }
+    return (
+        conv.pass_ in fault.get("passes", [conv.pass_])
+        and conv.dtype in fault.get("dtypes", [conv.dtype])
+        and fault.get("layout", conv.layout) == conv.layout
+        and fault.get("spatial_axes", len(conv.pad)) == len(conv.pad)
+        and max(tensor.elements for tensor in conv.tensors.values()) >= fault.get("least_elements", 0)
+        and conv.x[0] >= fault.get("least_batch", 0)
+        and all(value for name, value in switches.items() if fault.get(name))
+    )
+
+
+def matches(conv: Conv, attempts: list[Attempt], environment: Environment) -> Iterator[Finding]:
+    used = [attempt for attempt in attempts if attempt.outcome != "refused" and not attempt.step]
+    for fault in faults_of(environment):
+        concerned = used
+        if "engine" in fault:
+            # A fused graph numbers its engines differently.
+            concerned = [] if conv.activation else [a for a in used if (a.api, a.id) == ("graph", fault["engine"])]
+        if not concerned or not _fits(fault, conv):
+            continue
+        right_here = all(attempt.verified for attempt in concerned)
+        details = [f"Source: {fault['source']}."]
+        if right_here:
+            details.append("The values were right in this run.")
+        elif not any(attempt.check or attempt.outcome == "crashed" for attempt in concerned):
+            details.append("Only running it on a GPU shows whether this convolution is affected.")
+        where = f" on sm{fault['sm']}" if "sm" in fault else ""
+        message = f"in cuDNN {environment.cudnn_version}{where}, {fault['effect']}"
+        yield Finding("known-fault", message, details, severity="note" if right_here else "warning")

@@ -1,0 +1,67 @@
+"""Why a worker could not start: the driver, the library or the handle. None of it is the convolution's fault."""
+
+from pathlib import Path
+from typing import Any
+
+from cudnndiag.model.evidence import Environment
+from cudnndiag.model.finding import Finding, Fix
+from cudnndiag.model.reasons import frames, innermost
+from cudnndiag.model.words import shorten
+from cudnndiag.rules import status
+
+_DOCTOR = Fix("check the installation", "cudnndiag doctor")
+
+
+def no_cudnn() -> Finding:
+    return Finding(
+        "no-cudnn",
+        "no cuDNN was found",
+        ["To diagnose a program's own cuDNN, name its interpreter with --python or its folder with --cudnn."],
+        fixes=[Fix("install one (cu13 for CUDA 13)", "pip install nvidia-cudnn-cu12")],
+    )
+
+
+def failure(event: dict[str, Any], environment: Environment, library: Path | None) -> Finding:
+    stage, message = event["stage"], event["message"]
+    cause = innermost(frames(message))
+    reason = cause.reason if cause else shorten(message, 400)
+    if stage == "driver":
+        return _driver(message)
+    if stage == "memory":
+        finding = Finding("gpu-full", f"{environment.gpu} has too little free memory to start CUDA on it")
+        finding.fixes = [Fix("see who holds it", "nvidia-smi")]
+        return finding
+    finding = status.loader_failure(f"{message}\n{event.get('output', '')}") or status.self_explaining(
+        event.get("status"), reason
+    ) or _unexplained(stage, reason, library)  # fmt: skip
+    if finding.code == "out-of-memory":
+        finding = Finding("gpu-full", f"{environment.gpu} has too little free memory for a cuDNN handle")
+    if event.get("status"):
+        finding.status, finding.call, finding.reason = event["status"], event["call"], reason or None
+    finding.fixes.append(_DOCTOR)
+    return finding
+
+
+def _unexplained(stage: str, reason: str, library: Path | None) -> Finding:
+    if stage == "library":
+        return Finding("broken-library", f"{library} did not load", [reason])
+    if stage == "crash":
+        return Finding("startup-failed", "the process ended while it opened the GPU and cuDNN", [reason])
+    return Finding(
+        "startup-failed", f"cuDNN could not make a {'handle' if stage == 'handle' else 'device description'}"
+    )
+
+
+def _driver(message: str) -> Finding:
+    if "NO_DEVICE" in message:
+        details = ["Check CUDA_VISIBLE_DEVICES, and in a container that the GPU is passed in (docker run --gpus all)."]
+        finding = Finding("no-device", "the NVIDIA driver is installed, but shows no GPU", details)
+    else:
+        hints = {
+            "STUB_LIBRARY": "A stub of libcuda hides the real one: take the stubs folder off LD_LIBRARY_PATH.",
+            "MISMATCH": "libcuda and the kernel module differ in version, as after an upgrade without a restart.",
+        }
+        details = [hint for sign, hint in hints.items() if sign in message]
+        finding = Finding("driver-unusable", f"the NVIDIA driver is installed, but unusable: {message}", details)
+    finding.fixes = [Fix("see what the driver says", "nvidia-smi")]
+    return finding

@@ -1,0 +1,66 @@
+"""Opens the GPU and cuDNN, and says what it found or at which stage it failed."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from cudnndiag.model.status import version_text
+from cudnndiag.worker.backend import Backend
+from cudnndiag.worker.gpu import Gpu, NoDriverError, NoSuchDeviceError, cuda_version_text
+from cudnndiag.worker.job import Machine
+from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
+from cudnndiag.worker.library import Cudnn, RefusalError, mapped_libraries
+
+FIRST_WITH_DESCRIBED_DEVICES = 91000
+
+
+class StartupError(Exception):
+    def __init__(self, stage: str, message: str, status: str | None = None, call: str | None = None) -> None:
+        self.failure = {"stage": stage, "message": message, "status": status, "call": call}
+
+
+def start(settings: dict[str, Any], facts: dict[str, Any], lifetime: ExitStack) -> Machine | None:
+    """Fills `facts` as it goes, so that a failure keeps what was learnt. None: there is no cuDNN to ask."""
+    gpu = None if settings["target_named"] else _open_gpu(settings["device"], facts)
+    if gpu is None:
+        device = settings["target"]
+        facts.update(gpu=device["deviceName"], sm=device["deviceVer"] // 10, memory_total=device["totalGlobalMem"])
+    if settings["library"] is None:
+        return None
+    try:
+        cudnn = Cudnn(settings["library"], settings["preload"], settings["companions"])
+        facts["cudnn_version"] = version_text(cudnn.version)
+        facts["cuda_version"] = cuda_version_text(cudnn.number("cudnnGetCudartVersion"))
+    except (OSError, AttributeError) as error:
+        raise StartupError("library", str(error)) from None
+    described = None
+    try:
+        if gpu:
+            cudnn.create_handle()
+            gpu.load_kernels()
+            facts["memory_free"] = gpu.free_memory()
+        elif cudnn.version >= FIRST_WITH_DESCRIBED_DEVICES:
+            described = Backend(cudnn, lifetime).described_device(settings["target"])
+    except RefusalError as refusal:
+        raise StartupError("handle" if gpu else "target", refusal.reason or "", refusal.status, refusal.call) from None
+    except OutOfMemoryError:
+        raise StartupError("memory", "CUDA_ERROR_OUT_OF_MEMORY") from None
+    finally:
+        facts["libraries"] = mapped_libraries()
+    return Machine(cudnn, gpu, described, facts["memory_total"])
+
+
+def _open_gpu(index: int, facts: dict[str, Any]) -> Gpu | None:
+    try:
+        gpu = Gpu(index)
+        facts.update(gpu=gpu.name, sm=gpu.sm, memory_total=gpu.total_memory, real_gpu=True)
+        facts["driver_version"] = cuda_version_text(gpu.driver_version)
+        gpu.open_context()
+    except NoDriverError:
+        return None
+    except NoSuchDeviceError as error:
+        raise StartupError("device", str(error)) from None
+    except OutOfMemoryError:
+        raise StartupError("memory", "CUDA_ERROR_OUT_OF_MEMORY") from None
+    except DeviceError as error:
+        raise StartupError("driver", str(error)) from None
+    return gpu

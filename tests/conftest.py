@@ -1,0 +1,54 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from cudnndiag.install import locate
+from cudnndiag.probe.session import Session, Settings
+from tests.support import has_driver, recording
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_driver():
+        if os.environ.get("CUDNNDIAG_REQUIRE_GPU") == "1":
+            pytest.fail("CUDNNDIAG_REQUIRE_GPU=1, but there is no NVIDIA driver")
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def h200():
+    """The real cuDNN, asked about a described H200."""
+    with Session(Settings(target="h200")) as session:
+        assert session.environment.cudnn_version, "the tests need cuDNN: pip install '.[test]'"
+        yield session
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    with Session(Settings()) as session:
+        assert session.on_gpu
+        assert not session.failure
+        yield session
+
+
+@pytest.fixture(scope="session")
+def older_cudnn():
+    """The folder of cuDNN 9.14.0, beside a default 9.19.0. The tests of known faults need both."""
+    for copy in locate.copies(locate.interpreter(None)):
+        if copy.library.resolve().name.endswith(".9.14.0"):
+            return str(copy.folder)
+    return os.environ.get("CUDNNDIAG_OLDER_CUDNN") or pytest.skip("needs cuDNN 9.14.0: set CUDNNDIAG_OLDER_CUDNN")
+
+
+@pytest.fixture(params=["recorded", pytest.param("live", marks=pytest.mark.gpu)])
+def machine(request, monkeypatch):
+    """A GPU, or its recorded answers. Gives a function for the settings of the older cuDNN."""
+    if request.param == "recorded":
+        monkeypatch.setattr("cudnndiag.probe.session.Worker", recording.ReplayingWorker)
+        return lambda: Settings(cudnn=str(locate.default_copy(locate.interpreter(None)).folder))
+    if folder := os.environ.get("CUDNNDIAG_RECORD"):
+        monkeypatch.setattr("cudnndiag.probe.session.Worker", recording.recorder(folder))
+    return lambda: Settings(cudnn=request.getfixturevalue("older_cudnn"))

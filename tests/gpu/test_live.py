@@ -1,0 +1,128 @@
+"""What a recording cannot show: real memory, real compilers and real frameworks."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudnndiag import diagnose
+from cudnndiag.model.evidence import FAULTS
+from tests.support import codes, conv_of, convs_of, report_of, run
+from tests.support.c_programs import compiled
+from tests.test_gpu_runs import BAD_GRADIENT
+
+pytestmark = pytest.mark.gpu
+
+
+def run_program(words, **variables):
+    return subprocess.run(words, capture_output=True, text=True, env=os.environ | variables, timeout=300)
+
+
+def test_the_first_command_of_the_readme():
+    code, report = report_of("conv --shape 32,64,56,56 --dtype f16")
+    assert (code, report["verdict"], report["evidence"]) == (0, "ok", "executed")
+    assert any("libcudnn_engines_precompiled" in file for file in report["environment"]["libraries"])
+
+
+def test_a_hidden_gpu_is_an_error_of_the_environment():
+    code, report = report_of("conv --shape 2,8,16,16", env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (code, codes(report)[0]) == (1, "no-device")
+
+
+def test_a_device_that_is_not_there():
+    done = run("conv --shape 2,8,16,16 --device 99")
+    assert done.returncode == 2
+    assert "--device 99 does not exist" in done.stderr
+
+
+def test_tensors_larger_than_the_gpu(gpu):
+    (attempt,) = gpu.run(conv_of("--shape 8192,64,512,512 --api graph --pass fwd")).attempts
+    assert (attempt.outcome, attempt.shortage.of) == ("refused", "tensors")
+    assert gpu.run(conv_of("--shape 2,8,16,16")).verdict == "ok"
+
+
+def test_without_nvrtc_nothing_is_ok(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['cuda.bindings.nvrtc'] = None")
+    variables = {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(__file__).parents[2]}"}
+    code, report = report_of("conv --shape 2,8,16,16", env=variables)
+    assert (code, codes(report)) == (3, ["values-unchecked"])
+
+
+def test_the_rest_go_on_after_an_engine_faults(older_cudnn):
+    flags = "--shape 1,5,7,7 --filter 128,5,3,3 --pad 3 --stride 2 --pass fwd,dgrad --api graph --all"
+    code, report = report_of(f"conv {flags} --cudnn {older_cudnn}")
+    forward, backward = report["convolutions"]
+    assert (code, backward["verdict"]) == (1, "ok")
+    assert [each["id"] for each in forward["attempts"] if each["outcome"] in FAULTS] == [71]
+
+
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+
+
+@needs_compiler
+@pytest.mark.parametrize("minimize", [None, 45])
+def test_the_c_repro_fails_on_the_bad_version_only(tmp_path, gpu, older_cudnn, minimize):
+    report = diagnose(convs_of(f"{BAD_GRADIENT} --engine 70"), minimize=minimize, repro="c")
+    program = compiled(report.convolutions[-1].repro, tmp_path)
+    bad, good = (run_program([program], LD_LIBRARY_PATH=str(folder)) for folder in (gpu.copy.folder, older_cudnn))
+    assert (bad.returncode, good.returncode) == (1, 0), bad.stdout + good.stdout + report.render()
+    assert bad.stdout.startswith("cuDNN 91900")
+    assert "FAILED" in bad.stdout
+    assert good.stdout.startswith("cuDNN 91400")
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("--shape 2,8,9,9 --pass fwd --api legacy --bias --groups 2 --dtype f16 --beta 1", 0),
+        ("--shape 2,8,9 --pass dgrad --api graph --stride 2 --dtype f64 --mode convolution --alpha 2", 0),
+        ("--shape 2,8,5,6,7 --pass wgrad --api legacy --dtype bf16 --layout nhwc --groups 2 --dilation 2", 0),
+        ("--shape 2,8,9,9 --pass fwd --api graph --activation relu --beta 1", 0),
+        ("--shape 2,8,9,9 --pass fwd --api legacy --activation relu --dtype i8 --layout nhwc", 0),
+        ("--shape 2,8,9,9 --pass fwd --scale-type f64", 1),
+        ("--shape 2,8,9,9 --pass fwd --algo 7 --workspace 64", 1),
+        ("--shape 2,8,9,9 --pass fwd --offset 4 --alignment 16", 1),
+        ("--shape 2,8,9,9 --pass fwd --dtype i32", 1),
+    ],
+)
+def test_the_c_repro_agrees_with_the_report(tmp_path, gpu, flags, code):
+    report = diagnose(convs_of(flags), repro="c")
+    done = run_program([compiled(report.convolutions[0].repro, tmp_path)], LD_LIBRARY_PATH=str(gpu.copy.folder))
+    assert (report.exit_code(), done.returncode) == (code, code), done.stdout
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--shape 2,8,9,9 --layout nhwc --dtype f16 --pass fwd --activation relu --post-pad 1 --offset 2",
+        "--shape 2,8,5,6,7 --transposed --stride 2 --output-pad 1 --pass wgrad --api legacy --groups 2",
+    ],
+)
+def test_the_pytorch_repro_of_a_healthy_layer_passes(tmp_path, flags):
+    pytest.importorskip("torch")
+    script = tmp_path / "repro.py"
+    assert run(f"conv {flags} --repro torch --output {script}").returncode == 0
+    done = run_program([sys.executable, script])
+    assert (done.returncode, " 0 of " in done.stdout) == (0, True), done.stderr
+
+
+def test_pytorch_obeys_the_errata_rule(tmp_path):
+    pytest.importorskip("torch")
+    report = diagnose(convs_of(f"{BAD_GRADIENT} --engine 70"), repro="torch")
+    rules, script = tmp_path / "errata.json", tmp_path / "repro.py"
+    rules.write_text(json.dumps(report.findings[0].fixes[0].errata))
+    script.write_text(report.convolutions[0].repro)
+    log = {"CUDNN_FRONTEND_LOG_INFO": "1", "CUDNN_FRONTEND_LOG_FILE": "stdout"}
+    plain = run_program([sys.executable, script], **log)
+    ruled = run_program([sys.executable, script], CUDNN_ERRATA_JSON_FILE=str(rules), **log)
+    assert "ConvBwdFilter_eng70" in plain.stdout
+    assert ruled.returncode == 0
+    timed = [line for line in ruled.stdout.splitlines() if "ConvBwdFilter_eng" in line and "took" in line]
+    assert timed, ruled.stdout[-3000:]
+    assert not any("_eng70" in line for line in timed)
+    assert any("_eng70" in line and "took" in line for line in plain.stdout.splitlines())

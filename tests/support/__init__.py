@@ -1,0 +1,77 @@
+"""What several test modules share."""
+
+import ctypes
+import functools
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudnndiag.cli.flags import described
+from cudnndiag.cli.main import cli
+from cudnndiag.model.describe import describe
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests" / "data"
+COMMAND = [sys.executable, "-m", "cudnndiag"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+@functools.cache
+def has_driver():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+without_driver = pytest.mark.skipif(has_driver(), reason="is about a machine with no NVIDIA driver")
+
+
+def run(arguments, env=None, **more):
+    """The command line, in a process of its own."""
+    words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
+    return subprocess.run(
+        [*COMMAND, *words], capture_output=True, text=True, env=ENVIRONMENT | (env or {}), timeout=500, **more
+    )
+
+
+def report_of(arguments, **more):
+    """The exit code and the JSON report, which must fit the schema."""
+    words = shlex.split(arguments) if isinstance(arguments, str) else list(arguments)
+    done = run([words[0], "--format", "json", *words[1:]], **more)
+    assert done.stdout, done.stderr
+    return done.returncode, validated(json.loads(done.stdout))
+
+
+def validated(report):
+    try:
+        import jsonschema
+    except ImportError:  # a GPU machine without a network may lack it
+        assert has_driver()
+        return report
+    jsonschema.validate(report, json.loads((ROOT / "cudnndiag/data/report.schema.json").read_text()))
+    return report
+
+
+def convs_of(flags):
+    """The convolutions that these flags, or this whole printed command, describe."""
+    convs = []
+    for command in flags.split(" && "):
+        words = shlex.split(command.removeprefix("cudnndiag conv"))
+        convs += describe(described(cli.commands["conv"].make_context("conv", words).params))
+    return convs
+
+
+def conv_of(flags):
+    return convs_of(flags)[0]
+
+
+def codes(report):
+    findings = report["findings"] if isinstance(report, dict) else map(vars, report.findings)
+    return [finding["code"] for finding in findings]

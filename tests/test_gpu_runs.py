@@ -1,0 +1,119 @@
+"""What needs a device. Each test runs live on a GPU, and anywhere from a recording of an H100."""
+
+import json
+
+import pytest
+
+from cudnndiag import Settings, diagnose
+from cudnndiag.model.simplify import elements
+from tests.support import DATA, codes, conv_of, convs_of, validated
+
+NAMED = json.loads((DATA / "named.json").read_text())
+WRONG = json.loads((DATA / "wrong.json").read_text())
+BAD_GRADIENT = "--shape 3,128,28,28 --filter 8,128,3,3 --pad 1 --stride 2 --dtype bf16 --pass wgrad"
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_named_case(machine, name):
+    case = NAMED[name]
+    report = diagnose(convs_of(case["flags"]))
+    assert (report.verdict, report.evidence) == (case["verdict"], "executed")
+    if case["category"]:
+        assert report.findings[0].category == case["category"]
+    if report.verdict == "failed":
+        assert report.findings[0].fixes[0].proof == "executed"
+    else:
+        assert all(attempt.verified for attempt in report.convolutions[0].working)
+    validated(json.loads(report.render("json")))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--shape 32,64,56,56 --dtype f16",
+        "--shape 2,8,64 --kernel 5 --pad 2 --dilation 2 --bias",
+        "--shape 2,8,6,7,8 --groups 2 --stride 1,2,1 --dtype bf16 --layout nhwc --bias",
+        "--shape 2,8,9,9 --filter 8,3,4,4 --transposed --stride 2 --pad 1 --output-pad 1 --groups 2 --bias",
+        "--shape 2,8,16,16 --alpha 0.3 --beta -2 --dtype f16 --bias",
+        "--shape 2,8,16,16 --alpha 2 --beta 1 --dtype f64 --mode convolution",
+        "--shape 2,16,12,12 --activation relu --dtype f16 --layout nhwc --pass fwd --beta 1",
+        "--shape 2,16,12,12 --activation identity --alpha 2 --pass fwd",
+        "--shape 2,8,16,16 --input-strides 4096,400,20,1 --output-strides 4096,400,20,1",
+        "--shape 2,8,16,16 --deterministic --math fma",
+    ],
+)
+def test_both_apis_run_it_and_are_right(machine, flags):
+    report = diagnose(convs_of(flags))
+    assert report.verdict == "ok"
+    assert codes(report) == []
+    for case in report.convolutions:
+        assert {attempt.api for attempt in case.working if attempt.verified} == {"legacy", "graph"}
+        assert any(attempt.step for attempt in case.attempts) == (case.conv.bias and case.conv.pass_ == "wgrad")
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "fix"),
+    [
+        ("--shape 2,8,16,16 --filter 16,3,3,3", "channel-mismatch", "give the filter 8 input channels"),
+        ("--transposed --shape 1,4,32,32 --filter 2,2,4,4", "channel-mismatch", "give the filter 4 input channels"),
+        ("--shape 2,8,16,16 --pass wgrad --algo 0 --deterministic", "settings-exclude-all", "let cuDNN choose"),
+        ("--shape 2,8,16,16 --pass fwd --algo 7 --workspace 64", "workspace-too-small", "use algorithm"),
+        ("--shape 2,8,16,16 --pass fwd --algo FFT --workspace-limit 1KiB", "workspace-too-large", "use algorithm"),
+        ("--shape 2,8,16,16 --pass fwd --engine 999", "engine-unavailable", "let cuDNN choose"),
+        ("--shape 2,8,16,16 --pass fwd --post-pad 1 --api legacy", "uneven-padding", "use the graph API"),
+        ("--shape 2,8,16,16 --pass fwd --input-strides 2048,1,8,128 --api legacy --dtype i8", "int8-rules", "use the"),
+    ],
+)
+def test_a_failure_has_one_finding_and_a_fix_that_ran(machine, flags, code, fix):
+    report = diagnose(convs_of(flags))
+    assert codes(report) == [code]
+    first = report.findings[0].fixes[0]
+    assert (first.summary[: len(fix)], first.proof) == (fix, "executed")
+    assert diagnose(convs_of(first.command)).verdict == "ok"
+
+
+def test_a_result_of_zeros_is_no_pass(machine):
+    report = diagnose(convs_of("--shape 2,8,16,16 --alpha 0 --pass fwd"))
+    assert (report.verdict, codes(report)) == ("undetermined", ["values-unchecked"])
+
+
+@pytest.mark.parametrize("case", WRONG, ids=range(len(WRONG)))
+def test_every_recorded_fault_is_caught_with_no_engine_named(machine, case):
+    conv = conv_of(case["flags"])
+    report = diagnose(conv, Settings() if case["cudnn"] == "9.19.0" else machine(), every=True)
+    assert (report.verdict, report.environment.cudnn_version) == ("failed", case["cudnn"])
+    attempts = report.convolutions[0].attempts
+    assert [each.id for each in attempts if each.outcome in ("wrong", "crashed")] == [case["engine"]]
+    assert report.findings[0].fixes[0].proof == "executed"
+    assert "known-fault" in codes(report)
+    if case["cudnn"] == "9.19.0":
+        assert diagnose(conv, machine(), every=True).verdict == "ok"
+
+
+def test_two_versions_side_by_side(machine):
+    report = diagnose(convs_of(BAD_GRADIENT), [Settings(), machine()], every=True)
+    finding = report.findings[0]
+    assert finding.message.endswith("wrong on 9.19.0, right on 9.14.0")
+    assert "fastest right one" in finding.fixes[0].summary
+    assert finding.fixes[0].errata["rules"][0] | {"rule_id": ""} == {
+        "rule_id": "",
+        "operation": "ConvBwdFilter",
+        "engine": 70,
+        "cudnn_version_start": 8000,
+        "cudnn_version_end": -1,
+    }
+    assert finding.fixes[-1].summary == "use cuDNN 9.14.0"
+    text = report.render()
+    assert all(words in text for words in ("WRONG", "a framework's pick", "algorithm 1", " ms"))
+
+
+def test_a_wrong_gradient_shrinks(machine):
+    conv = conv_of(f"{BAD_GRADIENT} --engine 70")
+    report = diagnose(conv, minimize=600, repro="c")
+    smallest = report.convolutions[-1]
+    assert smallest.minimized
+    assert [attempt.outcome for attempt in smallest.attempts] == ["wrong"]
+    assert elements(smallest.conv) * 100 <= elements(conv)
+    assert "index = 70" in smallest.repro
+    assert any("fails from" in detail for detail in report.findings[0].details)
+    validated(json.loads(report.render("json")))

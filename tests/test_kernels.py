@@ -1,0 +1,179 @@
+"""The verification kernels against NumPy, and each kind of planted damage: on the CPU, and on a GPU if there is one."""
+
+import shutil
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+from cudnndiag.model.conv import RESULTS
+from cudnndiag.model.evidence import Attempt
+from cudnndiag.model.exactness import bias_gradient_as_conv
+from cudnndiag.rules.numerics import kind_of
+from cudnndiag.worker import compiler, verify
+from cudnndiag.worker.buffers import Buffer
+from tests.support import conv_of, reference
+from tests.support.host_device import HostDevice
+from tests.support.strategies import small_convs
+
+LAYER = "--shape 2,6,7,8 --filter 10,6,3,2 --pad 1 --pass fwd"
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, tmp_path_factory):
+    if request.param == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("needs g++")
+        return HostDevice(tmp_path_factory.mktemp("kernels"))
+    from cuda.bindings import driver
+
+    from cudnndiag.worker.gpu import Gpu
+
+    gpu = Gpu(0)
+    gpu.open_context()
+    gpu.load_kernels()
+    assert gpu.no_kernels is None
+    gpu.write = lambda address, data: driver.cuMemcpyHtoD(address, data, len(data))
+    return gpu
+
+
+@contextmanager
+def armed(device, conv, **options):
+    """Everything up to the execution, with NumPy's result ready to stand in for cuDNN's."""
+    with ExitStack() as cleanup:
+        bench, workspace = verify.Workbench(device, conv, cleanup, **options), Buffer(device, cleanup, 100)
+        bench.prepare()
+        bench.arm(workspace)
+        name = RESULTS[conv.pass_]
+        with np.errstate(invalid="ignore"):
+            values = reference.right_result(device, conv, bench.pointers)
+        run = SimpleNamespace(values=values, pointers=bench.pointers, workspace=workspace)
+        run.end = bench.pointers[name] + conv.tensor(name).bytes
+        run.write = lambda skip=None: reference.write(device, bench.pointers[name], conv.tensor(name), run.values, skip)
+        run.inspect = lambda notes=(): bench.inspect(workspace, notes)[0]
+        yield run
+
+
+def kind(check):
+    return kind_of(Attempt("graph", "wrong", check=check))
+
+
+@given(conv=small_convs())
+def test_the_kernels_agree_with_numpy(device, conv):
+    with armed(device, conv) as run:
+        run.write()
+        check = run.inspect()
+    assert not check.damaged
+    assert check.peak == np.abs(run.values).max()
+
+
+@pytest.mark.parametrize("pass_", ["fwd", "dgrad", "wgrad"])
+@pytest.mark.parametrize("most_sums", [verify.MOST_SUMS, 64])
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "f64", "i8"])
+def test_one_wrong_element_is_found_and_placed(device, monkeypatch, pass_, most_sums, dtype):
+    monkeypatch.setattr(verify, "MOST_SUMS", most_sums)
+    with armed(device, conv_of(LAYER.replace("fwd", pass_) + f" --dtype {dtype}")) as run:
+        position = tuple(size - 1 for size in run.values.shape)
+        run.values[position] += 1
+        run.write()
+        check = run.inspect()
+    assert (check.wrong, check.unwritten, check.nan, check.strays, check.max_error) == (1, 0, 0, (), 1)
+    assert check.example == (position, run.values[position], run.values[position] - 1)
+    assert check.bounds == (position, position)
+    assert kind(check) == "wrong-result"
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f64", "i8"])
+def test_one_unwritten_element(device, dtype):
+    with armed(device, conv_of(f"{LAYER} --dtype {dtype}")) as run:
+        run.write(skip=(1, 9, 2, 3))
+        check = run.inspect()
+    assert (check.wrong, check.unwritten, check.nan, check.example.position) == (0, 1, 0, (1, 9, 2, 3))
+    assert kind(check) == "unwritten-output"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_one_element_that_is_not_finite(device, value, dtype):
+    with armed(device, conv_of(f"{LAYER} --dtype {dtype}")) as run:
+        run.values[0, 1, 2, 3] = value
+        run.write()
+        check = run.inspect(["FFT"])
+    assert (check.wrong, check.unwritten, check.nan, check.example.got) == (0, 0, 1, None)
+    assert kind(check) == "nan-output"
+
+
+@pytest.mark.parametrize(
+    ("place", "address", "offset"),
+    [
+        ("after the result", lambda run: run.end, 2 * 10 * 7 * 9 * 4),
+        ("before the result", lambda run: run.pointers["y"] - 1, -1),
+        ("after the workspace", lambda run: run.workspace.address + 100, 100),
+        ("before the workspace", lambda run: run.workspace.address - 7, -7),
+        ("in an input", lambda run: run.pointers["w"] + 5, 5),
+    ],
+)
+def test_one_stray_byte(device, place, address, offset):
+    with armed(device, conv_of(LAYER)) as run:
+        run.write()
+        device.write(address(run), b"\x07")
+        check = run.inspect()
+    assert (check.bad, check.strays) == (0, ((place, 1, offset),))
+    assert kind(check) == "out-of-bounds-write"
+
+
+def test_a_write_into_a_gap_of_the_result(device):
+    with armed(device, conv_of(f"{LAYER} --output-strides 700,70,10,1")) as run:
+        run.write()
+        device.write(run.pointers["y"] + 9 * 4, b"\0\0\0\0")
+        assert run.inspect().strays == (("in the gaps of the result", 4, 36),)
+
+
+def test_rounding_is_allowed_only_to_engines_that_round(device):
+    with armed(device, conv_of(LAYER)) as run:
+        run.values += 0.01
+        run.write()
+        assert not run.inspect(["WINOGRAD"]).damaged
+        assert run.inspect(["TENSOR_CORE"]).wrong == run.values.size
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("bf16", 256), ("i8", 127), ("f16", 2048)])
+def test_long_sums_stay_representable_and_informative(device, dtype, largest):
+    with armed(device, conv_of(f"--shape 8,2,128,128 --filter 8,2,3,3 --pass wgrad --dtype {dtype}")) as run:
+        run.write()
+        check = run.inspect()
+    assert check.informative
+    assert not check.damaged
+    assert largest / 8 < check.peak <= largest
+
+
+@pytest.mark.parametrize(
+    "flags", [f"{LAYER} --alpha 0", f"{LAYER} --alpha 0 --bias", f"{LAYER} --alpha 1e-9 --dtype f16"]
+)
+def test_a_result_without_the_sums_proves_nothing(device, flags):
+    with armed(device, conv_of(flags)) as run:
+        run.write()
+        assert not run.inspect().informative
+
+
+def test_the_bias_gradient_sums_over_all_but_the_channels(device):
+    conv = bias_gradient_as_conv(conv_of(f"{LAYER} --dtype f16 --layout nhwc"))
+    with armed(device, conv, x_is_ones=True) as run:
+        run.values = reference.read(device, run.pointers["y"], conv.tensor("y")).sum((0, 2, 3)).reshape(conv.w)
+        run.write()
+        check = run.inspect()
+    assert check.informative
+    assert not check.damaged
+
+
+def test_nvrtc_compiles_the_kernels_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    image = compiler.kernel_image(90, 13000)
+    assert image.startswith(b"\x7fELF")
+    (cached,) = compiler.cache_folder().iterdir()
+    cached.write_bytes(cached.read_bytes()[:1000])
+    assert compiler.kernel_image(90, 13000) == image
+    monkeypatch.setattr(compiler, "_compile", None)
+    assert compiler.kernel_image(90, 13000) == image

@@ -1,0 +1,70 @@
+"""Printed programs. tests/gpu runs them; here they are compiled."""
+
+import ast
+import shutil
+
+import pytest
+
+from cudnndiag import Settings, diagnose
+from cudnndiag.model.evidence import Attempt
+from cudnndiag.render import repro_c
+from tests.support import conv_of, convs_of, run
+from tests.support.c_programs import compiled
+
+LAYERS = [
+    "--shape 2,8,9,9 --pass fwd --api legacy --bias --groups 2 --dtype f16 --beta 1 --math tensor-op",
+    "--shape 2,8,9 --pass dgrad --api graph --stride 2 --dtype f64 --workspace-limit 1MiB",
+    "--shape 2,8,9,9 --pass fwd --api graph --activation relu",
+    "--shape 2,8,9,9 --pass fwd --api legacy --activation identity --scale-type f16",
+    "--shape 2,8,5,6,7 --pass wgrad --engine 1 --knob TILE_SIZE=2 --offset 4",
+    "--shape 2,8,9,9 --transposed --bias --pass fwd --api graph --layout nhwc --post-pad 1",
+    "--shape 0,8,9,9 --filter 4,3,3 --pass fwd",
+]
+needs_compilers = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C and a C++ compiler")
+
+
+def repro(flags, language):
+    return diagnose(convs_of(flags), Settings(target="h200"), repro=language).convolutions[0].repro
+
+
+@needs_compilers
+@pytest.mark.parametrize("flags", LAYERS)
+def test_the_program_is_valid_c_and_cpp(tmp_path, flags):
+    source = repro(flags, "c")
+    assert all(compiled(source, tmp_path, compiler).exists() for compiler in ("cc", "c++"))
+
+
+@needs_compilers
+def test_the_program_for_a_bias_gradient_that_hangs(tmp_path):
+    attempt = Attempt("legacy", "timeout", step="bias-gradient")
+    source = repro_c.program(conv_of("--shape 2,8,9,9 --bias --pass wgrad"), attempt, ["*/ int x;"])
+    assert "cudnnConvolutionBackwardBias" in source
+    assert "alarm(" in source
+    compiled(source, tmp_path)
+
+
+def test_the_program_keeps_engine_knobs_strides_and_alignment():
+    source = repro(
+        "--shape 2,8,9,9 --pass fwd --engine 1 --knob TILE_SIZE=2 --input-strides 800,100,10,1 --offset 4", "c"
+    )
+    for kept in ("index = 1,", "{CUDNN_KNOB_TYPE_TILE_SIZE, 2}", "{800, 100, 10, 1}", "tensor(&x, x.type, 1, 4, 0)"):
+        assert kept in source
+
+
+@pytest.mark.parametrize("flags", LAYERS)
+def test_the_script_is_valid_python(flags):
+    assert ast.parse(repro(flags, "torch")).body
+
+
+def test_the_script_keeps_the_memory_format_and_says_what_it_loses():
+    script = repro("--shape 2,8,9,9 --layout nhwc --dtype f16 --compute f16 --engine 0 --pass fwd", "torch")
+    assert "memory_format=torch.channels_last" in script
+    assert "#   - engine 0" in script
+    assert "#   - the compute type" in script
+
+
+def test_only_the_program_goes_to_standard_output():
+    done = run("conv --shape 2,8,9,9 --filter 4,3,3,3 --target h200 --repro c")
+    assert done.stdout.startswith("/*")
+    assert done.stdout.endswith("}\n")
+    assert done.stderr.startswith("FAILED")

@@ -32,13 +32,13 @@ def test_named_case(machine, name):
     [
         "--shape 32,64,56,56 --dtype f16",
         "--shape 2,8,64 --kernel 5 --pad 2 --dilation 2 --bias",
-        "--shape 2,8,6,7,8 --groups 2 --stride 1,2,1 --dtype bf16 --layout nhwc --bias",
+        "--shape 2,8,6,7,8 --groups 2 --stride 1,2,1 --dtype f16 --layout nhwc --bias",
         "--shape 2,8,9,9 --filter 8,3,4,4 --transposed --stride 2 --pad 1 --output-pad 1 --groups 2 --bias",
         "--shape 2,8,16,16 --alpha 0.3 --beta -2 --dtype f16 --bias",
         "--shape 2,8,16,16 --alpha 2 --beta 1 --dtype f64 --mode convolution",
         "--shape 2,16,12,12 --activation relu --dtype f16 --layout nhwc --pass fwd --beta 1",
         "--shape 2,16,12,12 --activation identity --alpha 2 --pass fwd",
-        "--shape 2,8,16,16 --input-strides 4096,400,20,1 --output-strides 4096,400,20,1",
+        "--shape 2,8,16,16 --input-strides 4096,400,20,1 --output-strides 4096,400,20,1 --pass fwd",
         "--shape 2,8,16,16 --deterministic --math fma",
     ],
 )
@@ -61,7 +61,12 @@ def test_both_apis_run_it_and_are_right(machine, flags):
         ("--shape 2,8,16,16 --pass fwd --algo FFT --workspace-limit 1KiB", "workspace-too-large", "use algorithm"),
         ("--shape 2,8,16,16 --pass fwd --engine 999", "engine-unavailable", "let cuDNN choose"),
         ("--shape 2,8,16,16 --pass fwd --post-pad 1 --api legacy", "uneven-padding", "use the graph API"),
-        ("--shape 2,8,16,16 --pass fwd --input-strides 2048,1,8,128 --api legacy --dtype i8", "int8-rules", "use the"),
+        (
+            "--shape 2,8,16,16 --pass dgrad --input-strides 4096,400,20,1 --output-strides 4096,400,20,1 --api legacy",
+            "undetermined",
+            "use the graph API",
+        ),
+        ("--shape 2,8,16,16 --dtype bf16 --bias", "unsupported-type", "sum the bias gradient yourself"),
     ],
 )
 def test_a_failure_has_one_finding_and_a_fix_that_ran(machine, flags, code, fix):
@@ -70,6 +75,13 @@ def test_a_failure_has_one_finding_and_a_fix_that_ran(machine, flags, code, fix)
     first = report.findings[0].fixes[0]
     assert (first.summary[: len(fix)], first.proof) == (fix, "executed")
     assert diagnose(convs_of(first.command)).verdict == "ok"
+
+
+def test_a_winograd_engine_that_cudnn_does_not_mark_is_no_false_alarm(machine):
+    flags = "--shape 2,64,14,14 --filter 128,1,3,3 --pad 3 --groups 64 --dtype f16 --compute f16 --pass wgrad"
+    (attempt,) = diagnose(convs_of(f"{flags} --engine 17")).convolutions[0].attempts
+    assert (attempt.verified, attempt.notes) == (True, ())
+    assert attempt.check.max_error > 0
 
 
 def test_a_result_of_zeros_is_no_pass(machine):

@@ -139,6 +139,18 @@ def test_rounding_is_allowed_only_to_engines_that_round(device):
         assert run.inspect(["TENSOR_CORE"]).wrong == run.values.size
 
 
+@pytest.mark.parametrize(
+    ("everywhere", "at_one", "damaged"),
+    [(0.01, 0, False), (0, 1e-5, False), (0, 0.5, True), (0, 1, True), (1, 0, True), (0.01, 9, True)],
+)
+def test_on_a_3x3_filter_unmarked_rounding_is_told_from_a_fault(device, everywhere, at_one, damaged):
+    with armed(device, conv_of("--shape 2,64,7,8 --pass fwd")) as run:
+        run.values += everywhere
+        run.values[1, 2, 3, 4] += at_one
+        run.write()
+        assert run.inspect().damaged == damaged
+
+
 @pytest.mark.parametrize(("dtype", "largest"), [("bf16", 256), ("i8", 127), ("f16", 2048)])
 def test_long_sums_stay_representable_and_informative(device, dtype, largest):
     with armed(device, conv_of(f"--shape 8,2,128,128 --filter 8,2,3,3 --pass wgrad --dtype {dtype}")) as run:

@@ -2,10 +2,11 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from cudnndiag.cli.flags import Flags
 from cudnndiag.model.errors import InputError
@@ -78,10 +79,8 @@ def show(report: "Report", stream: TextIO) -> None:
 @contextmanager
 def progress_bar() -> Iterator["Progress"]:
     """On a terminal, and only once the work has gone on long enough to need one."""
-    import time
-    from contextlib import ExitStack
-
-    started, bars = time.monotonic(), []
+    started = time.monotonic()
+    bars: list[tuple[Any, Any]] = []
 
     def update(what: str, done: float, total: float | None) -> None:
         if not sys.stderr.isatty() or time.monotonic() - started < 0.5:

@@ -13,7 +13,7 @@ PASS_NAMES = {"fwd": "forward pass", "dgrad": "data gradient", "wgrad": "filter 
 # A transposed layer's forward pass is cuDNN's data gradient, and the other way round.
 TRANSPOSED_PASS = {"fwd": "dgrad", "dgrad": "fwd", "wgrad": "wgrad"}
 RESULTS = {"fwd": "y", "dgrad": "x", "wgrad": "w"}
-OPERANDS = {"fwd": "xw", "dgrad": "wy", "wgrad": "xy"}  # in the order of the legacy calls' arguments
+OPERANDS = {"fwd": ("x", "w"), "dgrad": ("w", "y"), "wgrad": ("x", "y")}  # in the legacy calls' order
 USUAL_ALIGNMENT = 16
 
 Knobs = tuple[tuple[str, int], ...]
@@ -165,8 +165,8 @@ class Conv:
         """With other sizes: y follows from the formula, and strides that belonged to the old sizes are dropped."""
         changed = replace(self, **changes)
         changed = replace(changed, y=changed.formula_y)
-        return replace(
-            changed, **{f"{name}_strides": None for name in "xwy" if getattr(changed, name) != getattr(self, name)}
+        return changed.but(
+            **{f"{name}_strides": None for name in "xwy" if getattr(changed, name) != getattr(self, name)}
         )
 
     def typed(self, dtype: str, compute: str) -> "Conv":

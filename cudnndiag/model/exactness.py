@@ -47,6 +47,17 @@ def tolerance(conv: Conv, notes: Collection[str], peak: float) -> float:
     return allowed
 
 
+def looks_rounded(conv: Conv, wrong: int, fractional: int, max_error: float) -> bool:
+    """Whether errors are those of a Winograd engine that cuDNN does not mark as one, as with wgrad engine 17.
+
+    A term that is lost or misplaced moves a sum by a whole number. Rounding moves it by a fraction, and where that
+    fraction is large, it moves many.
+    """
+    suits_winograd = set(conv.kernel) - {1} in ({3}, {5}) and max(conv.stride + conv.dilation) == 1
+    widespread = wrong * 100 >= conv.tensor(RESULTS[conv.pass_]).elements
+    return suits_winograd and 2 * fractional > wrong and (max_error < 0.25 or widespread)
+
+
 def informative(nonzero: int, elements: int) -> bool:
     """Whether a reference has enough elements that are not zero for a match to prove something."""
     return nonzero >= max(1, min(32, elements // 64))

@@ -73,7 +73,9 @@ def merged(findings: list[Finding]) -> list[Finding]:
     """One finding for what several passes or APIs repeat, the gravest and most basic first."""
     distinct: dict[tuple[object, ...], Finding] = {}
     for finding in findings:
-        first = distinct.setdefault((finding.code, finding.severity, finding.message, *finding.details), finding)
+        # An unexplained refusal's details only list guesses, which differ with the status.
+        details = [] if finding.code == "undetermined" and finding.candidates else finding.details
+        first = distinct.setdefault((finding.code, finding.severity, finding.message, *details), finding)
         if first is not finding:
             first.convolutions += [index for index in finding.convolutions if index not in first.convolutions]
             first.candidates += finding.candidates

@@ -1,4 +1,4 @@
-"""What "simpler" means for a convolution: its sizes as numbers that can shrink, and its settings as ones that can go."""
+"""What "simpler" means for a convolution: sizes that can shrink, and settings that can go."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

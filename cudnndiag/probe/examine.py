@@ -49,8 +49,9 @@ def report_on(session: Session, cases: list[Case], findings: list[Finding], verd
     report.notices = _without_gpu(session, cases)
     if session.settings.target is None:
         # A job that has lost its GPU must not pass.
-        for holder in (report, *cases):
-            holder.verdict = "undetermined" if holder.verdict == "ok" else holder.verdict
+        report.verdict = worst([report.verdict, "undetermined"])
+        for case in cases:
+            case.verdict = worst([case.verdict, "undetermined"])
     return report
 
 

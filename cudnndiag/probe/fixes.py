@@ -58,7 +58,8 @@ class Prover:
         for group in grouped(finding.candidates, convs, session.environment.sm):
             if len(finding.fixes) >= MOST_FIXES:
                 break
-            if proof := self._weakest_proof(group):
+            proof = self._weakest_proof(group)
+            if proof and not (proof == "untested" and finding.code == "undetermined"):
                 finding.fixes.append(fix_from(group, proof, session.settings.words()))
         if finding.code == "undetermined" and convs:
             self._narrow_down(finding, convs[0], cases[0])
@@ -87,7 +88,9 @@ class Prover:
             finding.code, finding.message, finding.details = known.code, known.message, known.details
             del finding.fixes[1:]
         elif finding.fixes:
-            finding.details = ["Changing one thing at a time, each change below made it run."]
+            finding.details = [
+                f"Of single changes, each one below {'made it' if self._session.on_gpu else 'is predicted to make it'} run."
+            ]
         else:
             finding.details.append("No single change that was tried made it run.")
 

@@ -133,7 +133,7 @@ class Session:
         if event["outcome"] == "accepted":
             return predict.by_rules(conv, api, self.environment)
         known = {field.name: as_tuples(event[field.name]) for field in fields(Attempt) if field.name in event}
-        attempt = Attempt(**known | {"api": api, "cudnn_version": self.environment.cudnn_version})
+        attempt = Attempt(api, cudnn_version=self.environment.cudnn_version, **known)
         if attempt.id is None and not attempt.step:
             attempt = replace(attempt, id=conv.pinned)
         if attempt.shortage:

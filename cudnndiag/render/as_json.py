@@ -13,8 +13,8 @@ from cudnndiag.render.safe import safe
 
 _ALWAYS = ("x", "w", "y", "stride", "dilation", "groups", "dtype", "compute", "layout")
 _OF_WHOLE_CONVS = (
-    "w_dtype", "y_dtype", "w_layout", "y_layout", "transposed", "mode", "math", "deterministic", "alpha", "beta", "bias",
-    "activation", "offset", "alignment",
+    "w_dtype", "y_dtype", "w_layout", "y_layout", "transposed", "mode", "math", "deterministic", "alpha", "beta",
+    "bias", "activation", "offset", "alignment",
 )  # fmt: skip
 
 

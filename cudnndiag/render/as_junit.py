@@ -23,8 +23,8 @@ def render(report: Report, fail_on: str = "error") -> str:
         ElementTree.SubElement(properties, "property", name=name, value=safe_line(value or ""))
     by_case: dict[int | None, list[Finding]] = {}
     for finding in report.findings:
-        for index in [*finding.convolutions] or [None]:
-            by_case.setdefault(index, []).append(finding)
+        for place in finding.convolutions or (None,):
+            by_case.setdefault(place, []).append(finding)
     names: dict[str, int] = {}
     for index, case in enumerate(report.convolutions):
         name = f"{case.name or phrases.layer_line(case)} [{phrases.pass_name(case)}]"
@@ -42,7 +42,8 @@ def render(report: Report, fail_on: str = "error") -> str:
     root = ElementTree.Element("testsuites", {key: value for key, value in suite.items() if key != "skipped"})
     root.append(suite)
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode() + "\n"
+    document: bytes = ElementTree.tostring(root, encoding="us-ascii")
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{document.decode()}\n'
 
 
 def _verdict(case: Case) -> str:

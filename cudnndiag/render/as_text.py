@@ -1,4 +1,4 @@
-"""The report for a terminal, or plain for a pipe. Both have the same lines; only the terminal wraps and colours them."""
+"""The report for a terminal, or plain for a pipe. The lines are the same; a terminal wraps and colours them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, TextIO

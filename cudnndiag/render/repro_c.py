@@ -71,7 +71,8 @@ def _data(conv: Conv, attempt: Attempt, x_is_ones: bool) -> dict[str, object]:
         )
         dtype = DTYPES[tensor.dtype]
         lines.append(
-            f"static Tensor {name} = {{{dtype.cudnn}, {dtype.bytes}, {len(tensor.shape)}, {{{_numbers(tensor.shape)}}}, "
+            f"static Tensor {name} = {{{dtype.cudnn}, {dtype.bytes}, {len(tensor.shape)}, "
+            f"{{{_numbers(tensor.shape)}}}, "
             f"{{{_numbers(tensor.strides)}}}, {tensor.span}, {seed}, {density}, {conv.offset * (name == 'x')}, "
             f"{exactness.poison_for(tensor.dtype):#x}, NULL, NULL}};"
         )

@@ -82,7 +82,8 @@ def _body(conv: Conv) -> list[str]:
     axes, uneven = len(conv.pad), conv.pad != conv.post_pad
     padding = (0,) * axes if uneven else conv.pad
     amounts = tuple(amount for ends in zip(conv.pad[::-1], conv.post_pad[::-1], strict=True) for amount in ends)
-    settings = f"stride={conv.stride}, padding={padding}, dilation={conv.dilation}, groups={conv.inferred_groups or conv.groups}"
+    groups = conv.inferred_groups or conv.groups
+    settings = f"stride={conv.stride}, padding={padding}, dilation={conv.dilation}, groups={groups}"
     if conv.transposed:
         extra = tuple(a - b for a, b in zip(conv.x[2:], transposed_output(conv)[2:], strict=True))
         call = f"F.conv_transpose{axes}d(x, w, bias, {settings}, output_padding={extra})"

@@ -8,8 +8,7 @@ from cudnndiag.model.evidence import FAULTS, Attempt, Case, Environment
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.status import is_kind
 from cudnndiag.rules import algo, alloc, dims, dtype, known_faults, layout, numerics, status
-from cudnndiag.rules.changes import variations
-from cudnndiag.rules.obstacles import obstacles
+from cudnndiag.rules.obstacles import obstacles, single_changes
 
 # A rule about the configuration can explain these statuses, and no others.
 _REFUSALS = ("BAD_PARAM", "NOT_SUPPORTED", "INVALID_VALUE", "ARCH_MISMATCH")
@@ -119,7 +118,7 @@ def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> l
         return [Finding("misaligned-pointer", "a pointer is less aligned than its tensor declares").citing(attempt)]
     what = "offers no engine for" if attempt.call == "cudnnBackendGetAttribute" else "refuses"
     finding = status.undetermined(f"cuDNN {what} it, and no rule says why", attempt.status)
-    finding.candidates = variations(conv)
+    finding.candidates = single_changes(conv, environment.sm)
     return [finding.citing(attempt)]
 
 

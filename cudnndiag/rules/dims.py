@@ -110,8 +110,8 @@ def _sizes(conv: Conv | Fragment, names: str) -> Iterator[Finding]:
 def _with_positive(conv: Conv, name: str, shape: Shape) -> Candidate:
     if name == "w":
         channels = layer_input(conv)[1]
-        least = (channels, 1) if conv.transposed else (conv.groups, channels // max(conv.groups, 1))
-        least += (1,) * len(conv.pad)
+        first = (channels, 1) if conv.transposed else (conv.groups, channels // max(conv.groups, 1))
+        least = first + (1,) * len(conv.pad)
     else:
         least = (1, conv.w[0] if conv.transposed else conv.w[1] * conv.groups, *_filter_reach(conv))
     sizes = tuple(size if size > 0 else max(wanted, 1) for size, wanted in zip(shape, least, strict=True))

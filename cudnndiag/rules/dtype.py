@@ -54,6 +54,10 @@ def unsupported(conv: Conv, api: str, sm: int | None) -> Iterator[Finding]:
             f"bf16 needs a GPU of sm{_FIRST_WITH_BF16} or later, and this one is sm{sm}",
             candidates=[with_dtype(conv, "f16"), with_dtype(conv, "f32")],
         )
+    elif conv.bias and conv.pass_ == "wgrad" and conv.dtype == "bf16":
+        own_sum = Candidate("sum the bias gradient yourself", conv.but(bias=False), "sum dy over all but its channels")
+        message = "cudnnConvolutionBackwardBias takes f16, f32 and f64, not bf16"
+        yield Finding("unsupported-type", message, candidates=[own_sum, with_dtype(conv, "f32")])
     elif _is_int8(conv):
         yield from _int8(conv, api)
     elif api == "legacy" and is_true_half(conv) and not _legacy_has_true_half(conv.lifted()):

@@ -9,7 +9,8 @@ from cudnndiag.model.finding import Candidate, Finding
 from cudnndiag.model.words import plural
 
 ENGINE_FAULTS = (
-    "wrong-result", "unwritten-output", "nan-output", "out-of-bounds-write", "unstable-result", "execution-fault", "hang",
+    "wrong-result", "unwritten-output", "nan-output", "out-of-bounds-write", "unstable-result", "execution-fault",
+    "hang",
 )  # fmt: skip
 _C_TYPES = {"f16": "half", "f32": "float", "f64": "double"}
 
@@ -23,7 +24,9 @@ def why_unchecked(conv: Conv, check: Check) -> str | None:
     if check.informative:
         return None
     return (
-        "alpha is 0, so the sums do not reach the result" if not conv.alpha else "the right result is nearly all zeros"
+        "alpha is 0, so the sums do not reach the result"
+        if not conv.alpha
+        else "the right result is nearly all zeros, as where the filter meets only padding"
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.finding import Candidate, Finding
 from cudnndiag.rules import algo, dims, dtype, layout
+from cudnndiag.rules.changes import variations
 
 _MOST_CHANGES = 5
 
@@ -18,6 +19,14 @@ def obstacles(conv: Conv, api: str, sm: int | None) -> list[Finding]:
         found += [*dims.legacy_limits(conv), *layout.too_large(conv)]
         found = found or list(layout.legacy_layouts(conv)) or list(algo.limits(conv, sm))
     return found
+
+
+def is_clear(conv: Conv, sm: int | None) -> bool:
+    return any(not obstacles(conv, api, sm) for api in conv.apis)
+
+
+def single_changes(conv: Conv, sm: int | None) -> list[Candidate]:
+    return [candidate for candidate in variations(conv) if is_clear(candidate.conv, sm)]
 
 
 def completed(candidate: Candidate, sm: int | None) -> Candidate:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.finding import Candidate, Finding, Fix
-from cudnndiag.rules.obstacles import completed, obstacles
+from cudnndiag.rules.obstacles import completed, is_clear
 
 MOST_FIXES = 3
 
@@ -17,8 +17,10 @@ def grouped(candidates: list[Candidate], failing: Sequence[Conv], sm: int | None
         if candidate.conv not in failing:
             whole = completed(candidate, sm)
             groups.setdefault(candidate.summary, {}).setdefault(whole.conv, whole)
-    distinct = {frozenset(group): list(group.values()) for group in reversed(groups.values())}
-    return sorted(reversed(distinct.values()), key=lambda group: any(each.changes_layer for each in group))
+    distinct: dict[frozenset[Conv], list[Candidate]] = {}
+    for group in groups.values():
+        distinct.setdefault(frozenset(group), list(group.values()))
+    return sorted(distinct.values(), key=lambda group: any(each.changes_layer for each in group))
 
 
 def fix_from(group: list[Candidate], proof: str, context: Sequence[str] = ()) -> Fix:
@@ -31,8 +33,6 @@ def fix_from(group: list[Candidate], proof: str, context: Sequence[str] = ()) ->
 def offer_untested(finding: Finding, failing: Sequence[Conv], sm: int | None) -> None:
     """Where nothing is run: the candidates that break no rule. A guess at an unknown cause is not offered."""
     groups = grouped(finding.candidates, failing, sm) if finding.code != "undetermined" else []
-    sound = [
-        group for group in groups if all(any(not obstacles(c.conv, api, sm) for api in c.conv.apis) for c in group)
-    ]
+    sound = [group for group in groups if all(is_clear(candidate.conv, sm) for candidate in group)]
     finding.fixes += [fix_from(group, "untested") for group in sound[:MOST_FIXES]]
     finding.candidates = []

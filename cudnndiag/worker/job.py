@@ -210,5 +210,10 @@ class Job:
                 return result  # further runs could damage the inputs unseen
         if self._timed:
             with self._machine.cudnn.unlogged():
-                result["time_ms"] = min(gpu.timed(execute) for _ in range(_TIMED_RUNS))
+                times = []
+                for _ in range(_TIMED_RUNS):
+                    if not workbench.unchecked:
+                        workbench.occupy(workspace)
+                    times.append(gpu.timed(execute))
+                result["time_ms"] = min(times)
         return result

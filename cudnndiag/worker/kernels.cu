@@ -24,7 +24,7 @@ struct Problem {
 };
 
 struct Tally {
-    u64 nonzero, peak, wrong, unwritten, nan, got_nonzero, max_error, checksum;
+    u64 nonzero, peak, wrong, fractional, unwritten, nan, got_nonzero, max_error, checksum;
     u64 first, low[5], high[5];  // `first` and `low` are stored inverted, so that a cleared tally means "none"
     double got, expected;
     u64 stray[8], stray_first[8];
@@ -235,7 +235,7 @@ static __device__ void add_to(u64 *total, u64 count) {
 // With chunk.survey it looks at the reference alone. With chunk.only it reports that one element of a tile, plus 1.
 extern "C" __global__ void compare(Problem p, Chunk chunk) {
     const Tensor &r = p.result;
-    u64 nonzero = 0, wrong = 0, unwritten = 0, nan = 0, got_nonzero = 0, checksum = 0, first = 0;
+    u64 nonzero = 0, wrong = 0, fractional = 0, unwritten = 0, nan = 0, got_nonzero = 0, checksum = 0, first = 0;
     u64 low[5] = {0}, high[5] = {0};
     double peak = 0, max_error = 0;
     EACH(index, chunk.count) {
@@ -264,6 +264,7 @@ extern "C" __global__ void compare(Problem p, Chunk chunk) {
             else if (!finite || got != got) nan++;
             else {
                 wrong += !right;
+                fractional += !right && error < 1e9 && error != (double)(i64)error;
                 if (error > max_error) max_error = error;
             }
             if (right) continue;
@@ -279,6 +280,7 @@ extern "C" __global__ void compare(Problem p, Chunk chunk) {
     Tally *tally = chunk.tally;
     add_to(&tally->nonzero, nonzero);
     add_to(&tally->wrong, wrong);
+    add_to(&tally->fractional, fractional);
     add_to(&tally->unwritten, unwritten);
     add_to(&tally->nan, nan);
     add_to(&tally->got_nonzero, got_nonzero);

@@ -34,7 +34,7 @@ class Tally(ctypes.Structure):
     _fields_ = (
         ("nonzero", c_uint64),
         ("peak", c_double),
-        *((name, c_uint64) for name in ("wrong", "unwritten", "nan", "got_nonzero")),
+        *((name, c_uint64) for name in ("wrong", "fractional", "unwritten", "nan", "got_nonzero")),
         ("max_error", c_double),
         ("checksum", c_uint64),
         ("first", c_int64),

@@ -18,6 +18,7 @@ MOST_SUMS = 1 << 24  # the reference exists one chunk of at most this many int32
 _BUSY_THREADS = 1 << 19
 _WARP = 32
 _SEEDS = 16
+_OCCUPYING_SCANS = 8
 _PLACES = (
     "before the result",
     "after the result",
@@ -91,17 +92,12 @@ class Workbench:
     def inspect(self, workspace: Buffer, notes: Collection[str]) -> tuple[Check, int]:
         """What the execution left behind, and a checksum of the result."""
         tolerance = exactness.tolerance(self._conv, notes, self._peak)
-        self._tally.clear()
-        for first in range(0, self._items, self._chunk_items):
-            chunk = self._reference(first, tolerance=tolerance)
-            self._device.launch("compare", chunk.count, self._problem, chunk)
         result = self._buffers[self._result_name]
-        self._scan_guards(result, _PLACES.index("before the result"))
-        self._scan_guards(workspace, _PLACES.index("before the workspace"))
-        for argument, buffer in self._inputs:
-            scan = self._scan(buffer, _PLACES.index("in an input"), GUARD, 0)
-            self._device.launch("scan_input", argument.span, argument, scan)
-        tally = self._read_tally()
+        tally = self._compare(result, workspace, tolerance)
+        rounds = exactness.looks_rounded(self._conv, tally.wrong, tally.fractional, tally.max_error)
+        if rounds and tolerance < (wider := exactness.tolerance(self._conv, [*notes, "WINOGRAD"], self._peak)):
+            tolerance = wider
+            tally = self._compare(result, workspace, tolerance)
         example = self._example(~tally.first, tolerance) if tally.first else None
         strays = self._strays(tally, workspace) + self._gap_strays(result, workspace)
         rank = len(self._result.shape)
@@ -123,6 +119,23 @@ class Workbench:
         if check.damaged:  # the next engine must not inherit damaged inputs
             self._fill_inputs()
         return check, tally.checksum
+
+    def occupy(self, workspace: Buffer) -> None:
+        """Gives the device a fraction of a millisecond of work, so that a timing after it leaves out the host's."""
+        for _ in range(_OCCUPYING_SCANS):
+            self._device.launch("scan_poison", 1, self._scan(workspace, 0, 0, GUARD))
+
+    def _compare(self, result: Buffer, workspace: Buffer, tolerance: float) -> Tally:
+        self._tally.clear()
+        for first in range(0, self._items, self._chunk_items):
+            chunk = self._reference(first, tolerance=tolerance)
+            self._device.launch("compare", chunk.count, self._problem, chunk)
+        self._scan_guards(result, _PLACES.index("before the result"))
+        self._scan_guards(workspace, _PLACES.index("before the workspace"))
+        for argument, buffer in self._inputs:
+            scan = self._scan(buffer, _PLACES.index("in an input"), GUARD, 0)
+            self._device.launch("scan_input", argument.span, argument, scan)
+        return self._read_tally()
 
     def _describe(self, seed: int) -> None:
         conv = self._conv

@@ -1,0 +1,65 @@
+"""Every cuDNN constant of ours against the installed headers."""
+
+import ctypes
+import re
+
+import pytest
+
+from cudnndiag.model import algorithms, status
+from cudnndiag.model.dtypes import DTYPES
+from cudnndiag.worker.constants import HEADER_PREFIXES
+from cudnndiag.worker.legacy import Performance
+from tests.support.c_programs import cudnn_folder
+
+
+@pytest.fixture(scope="module")
+def headers():
+    text = "".join(file.read_text() for file in sorted((cudnn_folder().parent / "include").glob("cudnn_*.h")))
+    return re.sub(r"/\*.*?\*/|CUDNN_DEPRECATED(_ENUM)?\b", "", text, flags=re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def values(headers):
+    found = {}
+    for body in re.findall(r"typedef enum[^{]*\{(.*?)\}", headers, re.DOTALL):
+        value = -1
+        for name, given in re.findall(r"(CUDNN_\w+)\s*(?:=\s*([^,]+))?(?:,|$)", body.strip()):
+            given = given.strip()
+            value = int(given) if given.isdecimal() else found.get(given, -1) if given else value + 1
+            found[name] = value
+    return found
+
+
+@pytest.mark.parametrize("kind", HEADER_PREFIXES, ids=lambda kind: kind.__name__)
+def test_enums(values, kind):
+    assert {member.name: values.get(HEADER_PREFIXES[kind] + member.name) for member in kind} == {
+        member.name: member.value for member in kind
+    }
+
+
+def test_statuses(values):
+    assert {values[name]: name for name in status.STATUSES_9.values()} == status.STATUSES_9
+    assert all(values[old] == values[new] for old, new in status.RENAMED.items())
+
+
+def test_algorithms_and_knobs(values):
+    tables = {algorithms.ALGORITHM_PREFIXES[pass_]: names for pass_, names in algorithms.ALGORITHMS.items()}
+    assert all(values[f"{prefix}COUNT"] == len(names) for prefix, names in tables.items())
+    for prefix, names in (tables | {algorithms.KNOB_PREFIX: algorithms.KNOBS}).items():
+        assert [values[prefix + name] for name in names] == list(range(len(names)))
+
+
+def test_names_that_are_printed(values):
+    printed = [*algorithms.MATH_TYPES.values(), *algorithms.MODES.values(), *(each.cudnn for each in DTYPES.values())]
+    assert set(printed) <= values.keys()
+
+
+@pytest.mark.parametrize("name", ["Fwd", "BwdData", "BwdFilter"])
+def test_the_struct_that_the_heuristics_fill(headers, name):
+    body = re.search(rf"struct cudnnConvolution{name}AlgoPerfStruct \{{(.*?)\}}", headers, re.DOTALL)[1]
+    types = {"float": ctypes.c_float, "size_t": ctypes.c_size_t}
+    declared = [
+        types.get(kind, ctypes.c_int) * int(length) if length else types.get(kind, ctypes.c_int)
+        for kind, length in re.findall(r"(\w+) \w+(?:\[(\d+)\])?;", body)
+    ]
+    assert declared == [kind for _, kind in Performance._fields_]

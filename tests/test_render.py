@@ -1,0 +1,107 @@
+"""The four formats, with hostile text in every field that can hold it."""
+
+import io
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from cudnndiag import Attempt, Case, Finding, Fix, Report
+from cudnndiag.model.evidence import Environment
+from cudnndiag.render import as_text, safe
+from tests.support import conv_of, validated
+
+HOSTILE = "[red]x[/] \x1b]0;title\x07 ``` @octocat <img src=x> ]]> [a](http://b) #1 \udcff \x00\n# forged"
+LONG_COMMAND = "cudnndiag conv" + " --pad 1" * 30
+
+
+def hostile_report():
+    fix = Fix(HOSTILE, LONG_COMMAND, cudnn_call=HOSTILE)
+    finding = Finding("undetermined", HOSTILE, [HOSTILE], reason=HOSTILE, convolutions=[0], fixes=[fix], trace=HOSTILE)
+    case = Case(conv_of("--shape 2,8,9,9"), [Attempt("graph", "refused", 1, reason=HOSTILE)] * 2, "failed", HOSTILE)
+    environment = Environment("9.1.0", HOSTILE)
+    return Report("failed", "log", HOSTILE, environment, [case], [finding], [HOSTILE], every_attempt=True)
+
+
+class Terminal(io.TextIOWrapper):
+    def isatty(self):
+        return True
+
+
+def on_terminal(report, encoding="utf-8"):
+    stream = Terminal(io.BytesIO(), encoding=encoding, errors="backslashreplace")
+    as_text.show(list(as_text.lines(report)), stream, report.verdict)
+    stream.flush()
+    return stream.buffer.getvalue().decode(encoding)
+
+
+def test_piped_text_is_plain_and_verdict_first():
+    text = hostile_report().render()
+    assert text.startswith("FAILED: [red]x[/]")
+    assert not re.search("[\x00\x07\x1b]|^# forged", text, re.MULTILINE)
+
+
+def test_a_terminal_gets_colour_and_unbroken_commands(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "60")
+    text = on_terminal(hostile_report())
+    assert all(part in text for part in ("\x1b[1;31m", "\u2718", "[red]x[/]", LONG_COMMAND))
+    assert "\x1b]0" not in text
+    monkeypatch.setenv("NO_COLOR", "1")
+    plain = on_terminal(hostile_report(), "ascii")
+    assert "31m" not in plain
+    assert "\\u2718" not in plain
+
+
+def test_markdown_holds_foreign_text_only_as_code():
+    html = MarkdownIt().enable("table").render(hostile_report().render("markdown"))
+    outside_code = re.sub(r"<code.*?</code>", "", html, flags=re.DOTALL)
+    assert "@octocat" in html
+    assert not re.search(r"@octocat|<img|<a |#1|<h1", outside_code)
+    assert outside_code.count("<details>") == outside_code.count("</details>") == 3
+
+
+def test_markdown_stays_under_the_limit_and_keeps_what_matters():
+    report = hostile_report()
+    report.findings = [
+        Finding("undetermined", f"number {n}", ["x" * 1500] * 3, trace=f"{n}" * 50_000) for n in range(99)
+    ]
+    text = report.render("markdown")
+    assert len(text) < 60_000
+    assert all(part in text for part in ("number 0", "Environment", "left out for length"))
+    assert len(re.findall("^`{3}", text, re.MULTILINE)) % 2 == 0
+
+
+def test_json_and_junit_are_well_formed():
+    assert "@octocat" in validated(json.loads(hostile_report().render("json")))["findings"][0]["message"]
+    suite = ElementTree.fromstring(hostile_report().render("junit")).find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("1", "1")
+    assert "<img src=x> ]]>" in suite.find("testcase/failure").get("message")
+
+
+@pytest.mark.parametrize(("verdict", "tag"), [("failed", "failure"), ("undetermined", "error")])
+def test_junit_is_never_green_for_a_verdict_that_is_not_ok(verdict, tag):
+    report = Report(verdict, "rules", "why", convolutions=[Case(conv_of("--shape 2,8,9,9"), verdict="ok")])
+    assert ElementTree.fromstring(report.render("junit")).find(f".//{tag}") is not None
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("/home/someone/venv/lib", "~/venv/lib"),
+        ("LD_LIBRARY_PATH=/root/a:/Users/b/c", "LD_LIBRARY_PATH=~/a:~/c"),
+        (r"C:\Users\Some One\cuda", r"~\cuda"),
+        ("GPU=0 ; hostname=node-7 ; file", "GPU=0 ; hostname=<host> ; file"),
+        ("GPU-1a2b3c4d-0000-1111-2222-333344445555", "GPU-<serial>"),
+        ("/scratch/graph/env on box-17.lan, by graph@box-17", "/scratch/<user>/env on <host>.lan, by <user>@<host>"),
+        ("the graph API; /opt/home/x", "the graph API; /opt/home/x"),
+    ],
+)
+def test_what_names_a_person_or_machine_is_left_out(monkeypatch, text, shown):
+    monkeypatch.setattr("getpass.getuser", lambda: "graph")
+    monkeypatch.setattr("socket.gethostname", lambda: "box-17")
+    monkeypatch.setattr(safe, "_own_names", safe._own_names.__wrapped__)
+    assert safe.safe(text) == shown

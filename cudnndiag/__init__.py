@@ -4,16 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cudnndiag.api import convolution, diagnose
+    from cudnndiag.api import convolution, diagnose, diagnose_log
     from cudnndiag.model.conv import Conv
     from cudnndiag.model.errors import InputError
     from cudnndiag.model.evidence import Attempt, Case
     from cudnndiag.model.finding import Finding, Fix
     from cudnndiag.model.report import Report
-    from cudnndiag.probe.session import Settings
+    from cudnndiag.model.settings import Settings
 
 __version__ = "0.1.0"
-__all__ = ["Attempt", "Case", "Conv", "Finding", "Fix", "InputError", "Report", "Settings", "convolution", "diagnose"]
+__all__ = [
+    "Attempt",
+    "Case",
+    "Conv",
+    "Finding",
+    "Fix",
+    "InputError",
+    "Report",
+    "Settings",
+    "convolution",
+    "diagnose",
+    "diagnose_log",
+]
 
 _HOMES = {
     "Attempt": "model.evidence",
@@ -23,7 +35,7 @@ _HOMES = {
     "Fix": "model.finding",
     "InputError": "model.errors",
     "Report": "model.report",
-    "Settings": "probe.session",
+    "Settings": "model.settings",
 }
 
 

@@ -1,17 +1,18 @@
-"""The Python API. `cudnndiag` exports these names, and the commands are built on them."""
+"""The Python API. `cudnndiag` exports these names, and the commands are built on them.
+
+Each function imports its own machinery, so that reading a log does not pay for the worker's, nor the other way round.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from os import PathLike
+from os import PathLike, fspath
 
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.describe import describe
 from cudnndiag.model.errors import InputError
 from cudnndiag.model.report import Progress, Report, no_progress
-from cudnndiag.probe.compare import side_by_side
-from cudnndiag.probe.examine import examine
-from cudnndiag.probe.session import Session, Settings, as_list, words_of
+from cudnndiag.model.settings import Settings, as_list, words_of
 
 File = str | PathLike[str]
 
@@ -40,6 +41,10 @@ def diagnose(
     Several `settings` are compared side by side. `every` tries all algorithms and engines. `minimize` is the time in
     seconds for shrinking a failure. `repro` is "c" or "torch", and puts a program on the case that matters most.
     """
+    from cudnndiag.probe.compare import side_by_side
+    from cudnndiag.probe.examine import examine
+    from cudnndiag.probe.session import Session
+
     convs = [convs] if isinstance(convs, Conv) else list(convs)
     if not convs:
         raise InputError("there is no convolution to diagnose.")
@@ -61,4 +66,35 @@ def diagnose(
         from cudnndiag.render.repro import add_repro
 
         add_repro(report, repro)
+    return report
+
+
+def diagnose_log(
+    *paths: File,
+    text: str | None = None,
+    replay: Settings | bool | None = None,
+    save_log: File | None = None,
+    progress: Progress = no_progress,
+) -> Report:
+    """Diagnose logs and error text: files, folders, "-" for standard input, or `text` itself.
+
+    With `replay`, the convolutions found are run and verified. Raises `InputError` where nothing is recognised.
+    """
+    from cudnndiag.parse.reading import read_paths, read_text
+    from cudnndiag.rules.logged import report_of
+    from cudnndiag.rules.next_steps import add_next_steps
+
+    if (text is None) == (not paths):
+        raise InputError("diagnose_log takes either paths or text=.")
+    report = report_of(read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress))
+    if replay:
+        from cudnndiag.probe.replay import replay as run_again
+        from cudnndiag.probe.session import Session
+
+        with Session(Settings() if replay is True else replay) as session:
+            run_again(report, session, progress)
+            if save_log:
+                with open(save_log, "wb") as trace:
+                    session.save_trace(trace)
+    add_next_steps(report)
     return report

@@ -108,7 +108,7 @@ def test_a_refusal_shrinks_to_its_essence():
     smallest = report.convolutions[-1]
     assert smallest.minimized
     assert elements(smallest.conv) < 10
-    assert "fails from input channels 2" in report.findings[0].details[-2]
+    assert "fails from filter channels 2" in report.findings[0].details[-2]
     assert "batch, input height" in report.findings[0].details[-1]
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cudnndiag import Settings, diagnose
+from cudnndiag import Settings, diagnose, diagnose_log
 from cudnndiag.model.simplify import elements
 from tests.support import DATA, codes, conv_of, convs_of, validated
 
@@ -129,3 +129,36 @@ def test_a_wrong_gradient_shrinks(machine):
     assert "index = 70" in smallest.repro
     assert any("fails from" in detail for detail in report.findings[0].details)
     validated(json.loads(report.render("json")))
+
+
+def test_a_replay_finds_the_wrong_gradient(machine):
+    report = diagnose_log(DATA / "logs/torch-wrong-engine-70.log.xz", replay=True)
+    assert (report.verdict, codes(report)[0], report.convolutions[0].replay) == ("failed", "wrong-result", "fails here")
+    assert report.findings[0].fixes[0].proof == "executed"
+
+
+@pytest.mark.parametrize("name", ["torch-1d-3d-transposed-grouped", "torch-conv-bias-relu", "bias-f16-n8"])
+def test_a_replay_of_a_healthy_log_is_clean(machine, name):
+    report = diagnose_log(DATA / f"logs/{name}.log.xz", replay=True)
+    assert (report.verdict, report.evidence, {case.replay for case in report.convolutions}) == (
+        "ok",
+        "executed",
+        {"verified"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "standing", "code"),
+    [
+        ("logs/workspace-too-small.log.xz", "reproduced", "workspace-too-small"),
+        ("logs/misaligned-claimed-16.log.xz", "reproduced", "misaligned-pointer"),
+        ("pastes/pytorch-dump-3d.txt", "not reproduced here", "undetermined"),
+        ("pastes/xla-backward-filter-results-mismatch.txt", "not reproduced here", "wrong-result"),
+    ],
+)
+def test_a_replay_says_whether_a_failure_recurs(machine, file, standing, code):
+    report = diagnose_log(DATA / file, replay=True)
+    (finding,) = [each for each in report.findings if each.severity == "error"]
+    assert (report.verdict, report.convolutions[0].replay, finding.code) == ("failed", standing, code)
+    assert "replayed with cuDNN 9.19.0 on NVIDIA H" in finding.details[-1]
+    assert (finding.fixes[0].proof == "executed") == (standing == "reproduced")

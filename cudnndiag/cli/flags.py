@@ -8,7 +8,7 @@ import click
 from cudnndiag.model.options import OPTIONS
 
 if TYPE_CHECKING:
-    from cudnndiag.probe.session import Settings
+    from cudnndiag.model.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flags = dict[str, Any]
@@ -100,7 +100,7 @@ def machine(several: bool = False, target: bool = True) -> Callable[[Command], C
 
 
 def all_settings(flags: Flags) -> list["Settings"]:
-    from cudnndiag.probe.session import Settings
+    from cudnndiag.model.settings import Settings
 
     return [
         Settings(cudnn, flags["python"], flags["device"], flags.get("target"), flags["timeout"])

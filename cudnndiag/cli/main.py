@@ -8,11 +8,8 @@ from typing import NoReturn
 import click
 
 from cudnndiag import __version__
-from cudnndiag.cli import conv
-from cudnndiag.cli.output import INTERRUPTED
+from cudnndiag.cli import conv, log, output, run
 from cudnndiag.model.errors import InputError
-
-_BAD_USAGE = 2
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -24,7 +21,7 @@ def cli() -> None:
     """
 
 
-for module in (conv,):
+for module in (conv, log, run):
     cli.add_command(module.command)
 
 
@@ -32,26 +29,19 @@ def _interrupt(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _complain(message: str) -> int:
-    from cudnndiag.render.safe import printable
-
-    click.echo(f"cudnndiag: {printable(message)}", err=True)
-    return _BAD_USAGE
-
-
-def run(arguments: list[str] | None = None) -> int:
+def _dispatch() -> int:
     try:
-        return int(cli.main(arguments, "cudnndiag", standalone_mode=False) or 0)
+        return int(cli.main(prog_name="cudnndiag", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        return _BAD_USAGE
+        return output.BAD_USAGE
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "cudnndiag"
-        return _complain(f"{error.format_message()} ({command} --help has examples)")
+        return output.complain(f"{error.format_message()} ({command} --help has examples)")
     except InputError as error:
-        return _complain(str(error))
+        return output.complain(str(error))
     except click.Abort:
-        return INTERRUPTED
+        return output.INTERRUPTED
 
 
 def main() -> NoReturn:
@@ -62,7 +52,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    code = run()
+    code = _dispatch()
     try:
         sys.stdout.flush()
     except BrokenPipeError:

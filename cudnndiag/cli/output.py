@@ -14,8 +14,16 @@ from cudnndiag.model.errors import InputError
 if TYPE_CHECKING:
     from cudnndiag.model.report import Progress, Report
 
+BAD_USAGE = 2
 INTERRUPTED = 130
 _WRITTEN = ("output", "save_log", "emit_suite", "save_device")
+
+
+def complain(message: str) -> int:
+    from cudnndiag.render.safe import printable
+
+    print(f"cudnndiag: {printable(message)}", file=sys.stderr)
+    return BAD_USAGE
 
 
 def check_destinations(flags: Flags, inputs: Iterable[str | None] = ()) -> None:

@@ -93,6 +93,7 @@ class Attempt:
     unchecked: str | None = None  # why the values prove nothing
     shortage: Shortage | None = None
     trace: str = ""
+    logged: bool = False  # seen in a log, not made here
 
     @property
     def verified(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.evidence import Attempt
+from cudnndiag.model.reasons import tells
 from cudnndiag.model.resources import table
 
 SEVERITIES = ("error", "warning", "note")
@@ -57,6 +58,9 @@ class Finding:
     def rank(self) -> tuple[int, int]:
         return SEVERITIES.index(self.severity), _positions()[self.code]
 
+    def cite_as(self, other: "Finding") -> None:
+        self.status, self.call, self.reason, self.trace = other.status, other.call, other.reason, other.trace
+
     def citing(self, attempt: Attempt) -> "Finding":
         if attempt.by == "cudnn":
             self.status, self.call, self.reason = attempt.status, attempt.call, attempt.reason
@@ -80,6 +84,6 @@ def merged(findings: list[Finding]) -> list[Finding]:
             first.convolutions += [index for index in finding.convolutions if index not in first.convolutions]
             first.candidates += finding.candidates
             first.fixes += [fix for fix in finding.fixes if fix.summary not in {own.summary for own in first.fixes}]
-            if first.status is None:
-                first.status, first.call, first.reason = finding.status, finding.call, finding.reason
+            if finding.status and (first.status is None or (tells(finding.reason) and not tells(first.reason))):
+                first.cite_as(finding)
     return sorted(distinct.values(), key=lambda finding: finding.rank)

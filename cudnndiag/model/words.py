@@ -19,7 +19,7 @@ def commas(numbers: Iterable[object]) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
 def listing(items: Iterable[object], conjunction: str = "and") -> str:

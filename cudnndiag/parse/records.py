@@ -8,13 +8,12 @@ from typing import NamedTuple
 from cudnndiag.model.reasons import Frame, frames
 from cudnndiag.model.status import STATUS_NAMES, status_name, version_text
 
-HEADER = re.compile(r"(?:([IWE])! +)?CuDNN \(v(\d{4,6})(?: \d+)?\) function (\w+)\(\) called:")
-_OWNER = re.compile(r"Process=(\d+); Thread=(\d+)(?:; GPU=(\w+))?")
+HEADER = re.compile(r"(?:([IWE])! +)?CuDNN \(v(\d{4,6})(?: \d{1,9})?\) function (\w{1,200})\(\) called:")
+UNKNOWN_CALL = "cudnn"
+_OWNER = re.compile(r"Process=(\d+); Thread=(\d+)")
 _FIELD = re.compile(
-    r"^(?:[iwe]!)?[ \t]*([\w=\[\]]+): (?:type=([\w :]+?)(?::[ \t]*$|; \w+=(.*);)|location=\w+; addr=(\w+);)",
-    re.MULTILINE,
+    r"^(?:[iwe]!)? *([\w=\[\]]+): (?:type=([\w ]+)(?:: *$|; \w+=(.*);)|location=\w+; addr=(\w+);)", re.MULTILINE
 )
-_SPLICED = re.compile(r"[;:.][iweIWE]! ")
 EXECUTIONS = frozenset(
     "cudnn" + name
     for name in (
@@ -22,7 +21,6 @@ EXECUTIONS = frozenset(
         "ConvolutionBackwardData",
         "ConvolutionBackwardFilter",
         "ConvolutionBiasActivationForward",
-        "ConvolutionBackwardBias",
         "BackendExecute",
     )
 )
@@ -39,9 +37,8 @@ class Section(NamedTuple):
 class Record:
     def __init__(self, header: re.Match[str], text: str) -> None:
         self.text = text.strip()
-        self.version, self.function = version_text(int(header[2])), header[3]
-        # A record that came through a callback has no letter.
-        self.level = header[1] or ("I" if "; Reason:" not in text else "E" if "Error: CUDNN" in text else "W")
+        self.level, self.function = header[1] or "I", header[3]
+        self.version = version_text(int(header[2])) if int(header[2]) else None
 
     @property
     def is_execution(self) -> bool:
@@ -49,7 +46,8 @@ class Record:
 
     @cached_property
     def owner(self) -> tuple[str, str] | None:
-        match = _OWNER.search(self.text)
+        """Its process and thread. None where the record was cut short."""
+        match = _OWNER.match(self.text, max(self.text.rfind("Process="), 0))
         return (match[1], match[2]) if match else None
 
     @cached_property
@@ -60,10 +58,10 @@ class Record:
     def sections(self) -> list[Section]:
         sections = [Section("", "", {})]
         for name, type_, value, address in _FIELD.findall(self.text):
-            if value or address:
-                sections[-1].fields.setdefault(name, value or address)
-            else:
+            if not value and not address:
                 sections.append(Section(name, type_, {}))
+            elif sections[-1].fields.setdefault(name, value or address) != (value or address) and name == "dimA":
+                return [Section("", "", {})]  # two writers' lines, mixed
         return sections
 
     @cached_property
@@ -72,14 +70,9 @@ class Record:
         return {name: value for section in reversed(self.sections) for name, value in section.fields.items()}
 
     @property
-    def spliced(self) -> bool:
-        """Whether another thread or process wrote into the middle of it."""
-        return bool(_SPLICED.search(self.text))
-
-    @property
     def returned(self) -> str | None:
         """The status, in the second record that cuDNN 9.19 and later write for a call."""
-        if self.level != "I" or self.function == "cudnnGetErrorString":
+        if self.level != "I" or self.function == "cudnnGetErrorString" or "status: type=" not in self.text[:400]:
             return None
         return logged_status(self.sections[0].fields.get("status", ""))
 
@@ -91,8 +84,14 @@ def logged_status(value: str) -> str | None:
     return status_name(int(number[:-1])) if number[:-1].isdecimal() and len(number) < 8 else None
 
 
+def record_at(text: str, start: int) -> Record | None:
+    """The record whose line starts there, in a clean text."""
+    header = HEADER.match(text, start)
+    end = text.find("! CuDNN (v", header.end()) if header else -1
+    return header and Record(header, text[start : end - 1] if end > 0 else text[start:])
+
+
 def records_in(text: str) -> Iterator[Record]:
-    """The records of a small, clean text."""
-    headers = list(HEADER.finditer(text))
-    for header, following in zip(headers, [*headers[1:], None], strict=False):
-        yield Record(header, text[header.start() : following.start() if following else len(text)])
+    for header in HEADER.finditer(text):
+        if record := record_at(text, header.start()):
+            yield record

@@ -77,7 +77,7 @@ class Child:
             self._process.wait(_EXIT_SECONDS)
         self.kill()
         code = self._process.returncode
-        how = f"was ended by {_signal_name(-code)}" if code < 0 else f"exited with {code}"
+        how = f"was ended by {signal_name(-code)}" if code < 0 else f"exited with {code}"
         return {"event": "died", "how": f"the process {how}"}
 
     def output(self) -> str:
@@ -102,7 +102,7 @@ class Child:
             self._process.wait(_EXIT_SECONDS)
 
 
-def _signal_name(number: int) -> str:
+def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name
     except ValueError:

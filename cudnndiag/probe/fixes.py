@@ -12,8 +12,9 @@ from cudnndiag.model.finding import Candidate, Finding, Fix
 from cudnndiag.model.words import size
 from cudnndiag.probe.session import Session
 from cudnndiag.rules import algo
-from cudnndiag.rules.changes import variations, with_attempt, with_dtype, with_other_layout
+from cudnndiag.rules.changes import with_attempt, with_dtype, with_other_layout
 from cudnndiag.rules.numerics import ENGINE_FAULTS
+from cudnndiag.rules.obstacles import single_changes
 from cudnndiag.rules.offers import MOST_FIXES, fix_from, grouped
 
 _PROOFS = ("executed", "predicted", "untested")
@@ -55,19 +56,28 @@ class Prover:
             self._replace_engine(finding, convs[0], cases[0])
         elif finding.code in _WORKSPACE_CODES:
             finding.candidates[:0] = [each for conv in convs if conv.pinned is not None for each in self._leanest(conv)]
-        for group in grouped(finding.candidates, convs, session.environment.sm):
-            if len(finding.fixes) >= MOST_FIXES:
-                break
-            proof = self._weakest_proof(group)
-            if proof and not (proof == "untested" and finding.code == "undetermined"):
-                finding.fixes.append(fix_from(group, proof, session.settings.words()))
+        self._offer(finding, convs, MOST_FIXES)
         if finding.code == "undetermined" and convs:
             self._narrow_down(finding, convs[0], cases[0])
         elif finding.candidates and not finding.fixes and finding.severity == "error":
-            for group in grouped([each for conv in convs for each in variations(conv)], convs, session.environment.sm):
-                if proof := self._weakest_proof(group):
-                    finding.fixes.append(fix_from(group, proof, session.settings.words()))
-                    break
+            # The pinned algorithm or engine may not take the mended convolution; failing that, any change will do.
+            unpinned = [
+                replace(each, summary=f"{each.summary}, and let cuDNN choose how to run it", conv=each.conv.unpinned())
+                for each in finding.candidates
+                if each.conv.pinned is not None
+            ]
+            finding.candidates = unpinned + [
+                each for conv in convs for each in single_changes(conv, session.environment.sm)
+            ]
+            self._offer(finding, convs, 1)
+
+    def _offer(self, finding: Finding, convs: list[Conv], most: int) -> None:
+        for group in grouped(finding, convs, self._session.environment.sm):
+            if len(finding.fixes) >= most:
+                break
+            proof = self._weakest_proof(group)
+            if proof and not (proof == "untested" and finding.code == "undetermined"):
+                finding.fixes.append(fix_from(group, proof, self._session.settings.words()))
 
     def _weakest_proof(self, group: list[Candidate]) -> str | None:
         proofs = []
@@ -88,9 +98,8 @@ class Prover:
             finding.code, finding.message, finding.details = known.code, known.message, known.details
             del finding.fixes[1:]
         elif finding.fixes:
-            finding.details = [
-                f"Of single changes, each one below {'made it' if self._session.on_gpu else 'is predicted to make it'} run."
-            ]
+            runs = "made it run" if self._session.on_gpu else "is predicted to make it run"
+            finding.details = [f"Of single changes, each one below {runs}."]
         else:
             finding.details.append("No single change that was tried made it run.")
 
@@ -106,7 +115,7 @@ class Prover:
     def _replace_engine(self, finding: Finding, conv: Conv, case: Case) -> None:
         bad = finding.culprit
         if bad is None or bad.id is None or bad.api is None:
-            finding.candidates = variations(conv)
+            finding.candidates = single_changes(conv, self._session.environment.sm)
             return
         already = [attempt for attempt in case.working if attempt.api == bad.api and attempt.time_ms is not None]
         right = [attempt for attempt in already or self._alternatives(conv, bad.api) if attempt.verified]

@@ -1,49 +1,21 @@
 """One cuDNN on one real or described GPU: runs convolutions, and judges what the worker measured."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from types import TracebackType
 from typing import BinaryIO, Self
 
 from cudnndiag.install import locate
-from cudnndiag.model.command import shell_path
 from cudnndiag.model.conv import Conv, as_tuples
 from cudnndiag.model.errors import InputError
 from cudnndiag.model.evidence import FAULTS, RUNS, Attempt, Case, Check, Environment, Example, Shortage, Stray
 from cudnndiag.model.finding import Finding
+from cudnndiag.model.settings import Settings
 from cudnndiag.model.target import DEFAULT_TARGET, load_target, target_names
 from cudnndiag.probe.child import Event
 from cudnndiag.probe.worker import Worker
 from cudnndiag.rules import numerics, predict, startup
 from cudnndiag.rules.diagnose import verdict_of
-
-DEFAULT_TIMEOUT = 120.0
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Which cuDNN to use, and on what. The fields are the flags of the same names."""
-
-    cudnn: str | None = None
-    python: str | None = None
-    device: int = 0
-    target: str | None = None
-    timeout: float = DEFAULT_TIMEOUT
-
-    def words(self) -> list[str]:
-        """The flags that a printed command needs to meet the same cuDNN and GPU."""
-        paths = {"cudnn": self.cudnn, "python": self.python, "target": self.target}
-        words = [f"--{name} {shell_path(path)}" for name, path in paths.items() if path]
-        return words + [f"--device {self.device}"] * bool(self.device)
-
-
-def as_list(settings: Settings | Sequence[Settings] | None) -> list[Settings]:
-    return [settings] if isinstance(settings, Settings) else list(settings or [Settings()])
-
-
-def words_of(several: Sequence[Settings]) -> list[str]:
-    return list(dict.fromkeys(word for settings in several for word in settings.words()))
 
 
 def worker_settings(settings: Settings, copy: locate.Copy | None, python: locate.Interpreter) -> Event:
@@ -57,6 +29,14 @@ def worker_settings(settings: Settings, copy: locate.Copy | None, python: locate
         "target": load_target(settings.target or DEFAULT_TARGET).description,
         "target_named": settings.target is not None,
     }
+
+
+def check_settings(settings: Settings) -> None:
+    """Raises what a session would, for a command that opens one only after long work."""
+    locate.interpreter(settings.python)
+    load_target(settings.target or DEFAULT_TARGET)
+    if settings.cudnn:
+        locate.named_copy(settings.cudnn)
 
 
 class Session:

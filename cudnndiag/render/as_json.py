@@ -90,6 +90,7 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
         "reason": attempt.reason or attempt.unchecked,
         "by": attempt.by,
         "step": attempt.step,
+        "logged": attempt.logged,
         "verified": attempt.verified,
         "picked": attempt.picked,
         "knobs": dict(attempt.knobs),

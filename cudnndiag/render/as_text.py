@@ -84,10 +84,16 @@ def finding_lines(report: Report, finding: Finding) -> Iterator[Line]:
     if evidence := phrases.evidence_line(finding):
         yield Line(evidence, 2)
     layers = phrases.layers(phrases.concerned(report, finding))
+    layers = [layer for layer in layers if layer[0].conv.x or layer[0].conv.w]
+    repeated = {fix.command.removesuffix(" --all") for fix in finding.fixes if fix.command}
     for layer in layers[:_MOST_NAMED]:
         yield Line(f"in {phrases.layer_line(layer[0])} ({', '.join(dict.fromkeys(map(phrases.pass_name, layer)))})", 2)
         if finding.severity != "note":
-            yield from (Line(text, 6, style="cyan", verbatim=True) for text in phrases.commands(layer)[:_MOST_NAMED])
+            yield from (
+                Line(text, 6, style="cyan", verbatim=True)
+                for text in phrases.commands(layer)[:_MOST_NAMED]
+                if text not in repeated
+            )
     if len(layers) > _MOST_NAMED:
         yield Line(f"and in {len(layers) - _MOST_NAMED:,} more", 2)
     for fix in finding.fixes:

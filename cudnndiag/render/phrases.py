@@ -80,11 +80,12 @@ def layers(cases: list[Case]) -> list[list[Case]]:
 def commands(cases: list[Case]) -> list[str]:
     """One for each layer, where the cases' own commands differ in nothing but their pass."""
     joined: dict[tuple[Conv, str], list[Conv]] = {}
+    whole = [case.command for case in cases if case.command and "pass_" in case.assumed]
     for case in cases:
-        if case.command and isinstance(case.conv, Conv):
+        if case.command and isinstance(case.conv, Conv) and case.command not in whole:
             context = case.command.removeprefix(command_of([case.conv]))
             joined.setdefault((layer_key(case.conv), context), []).append(case.conv)
-    return [command_of(convs) + context for (_, context), convs in joined.items()]
+    return whole + [command_of(convs) + context for (_, context), convs in joined.items()]
 
 
 def outcome_word(attempt: Attempt) -> str:
@@ -100,7 +101,10 @@ def pass_line(case: Case, versions: bool) -> str:
     """How one pass fared, in a few words for each API."""
     groups: dict[str, list[Attempt]] = {}
     for attempt in case.attempts:
-        label = " ".join(filter(None, (attempt.cudnn_version if versions else None, attempt.api)))
+        source = (
+            ("logged" if attempt.logged else "here") if case.replay else attempt.cudnn_version if versions else None
+        )
+        label = " ".join(filter(None, (source, attempt.api)))
         groups.setdefault(label, []).append(attempt)
     parts = []
     for label, attempts in groups.items():
@@ -111,7 +115,7 @@ def pass_line(case: Case, versions: bool) -> str:
         parts.append((f"{label}: " if label else "") + ", ".join(told))
     if case.executions > len(case.attempts):
         parts.append(plural(case.executions, "execution"))
-    return "; ".join([*parts, *filter(None, [case.replay])]) or "not run"
+    return "; ".join([*parts, *filter(None, [case.replay])]) or "not executed"
 
 
 def _told(case: Case, word: str, attempts: list[Attempt], alone: bool) -> str:
@@ -162,8 +166,10 @@ def evidence_line(finding: Finding) -> str | None:
         said = "the heuristics offered no engine"
     else:
         said = " from ".join(filter(None, (finding.status, finding.call)))
+    if finding.call and not finding.call.startswith("cudnn"):
+        said = finding.status or ""
     if not said or (finding.status or "").endswith("SUCCESS"):
-        return f"cuDNN: {finding.reason}" if finding.reason else None
+        return f"reported: {finding.reason}" if finding.reason else None
     return f"cuDNN: {said}" + (f" ({shorten(finding.reason, 200)})" if finding.reason else "")
 
 
@@ -172,8 +178,8 @@ def headline(finding: Finding) -> str:
 
 
 def fix_title(fix: Fix, finding: Finding) -> str:
-    if finding.category in ("env", "undetermined") and fix.proof == "untested" and not fix.cudnn_call:
-        return "next" if finding.category == "undetermined" else "repair"
+    if fix.proof == "untested" and not fix.cudnn_call:
+        return "next" if "cudnndiag " in (fix.command or "") or fix.command == "nvidia-smi" else "repair"
     return f"fix ({_PROOFS[fix.proof]}{'; changes the layer' * fix.changes_layer})"
 
 

@@ -6,7 +6,9 @@ from dataclasses import replace
 from cudnndiag.model.conv import Conv, Fragment
 from cudnndiag.model.evidence import FAULTS, Attempt, Case, Environment
 from cudnndiag.model.finding import Finding
+from cudnndiag.model.reasons import tells
 from cudnndiag.model.status import is_kind
+from cudnndiag.parse.loader import loader_failure
 from cudnndiag.rules import algo, alloc, dims, dtype, known_faults, layout, numerics, status
 from cudnndiag.rules.obstacles import obstacles, single_changes
 
@@ -56,7 +58,7 @@ def _fault(conv: Conv, attempt: Attempt) -> Finding:
         if finding and attempt.check and attempt.check.all_zero:
             finding.details.append("The result is all zeros.")
     else:
-        finding = status.loader_failure(attempt.reason or "") or next(layout.misaligned(conv, "legacy"), None)
+        finding = loader_failure(attempt.reason or "") or next(layout.misaligned(conv, "legacy"), None)
     return finding.citing(attempt) if finding else numerics.fault(conv, attempt)
 
 
@@ -85,13 +87,8 @@ def _refusals(conv: Conv, attempts: list[Attempt], environment: Environment) -> 
     leading, *others = by_api
     for finding in leading:
         twin = next((other for findings in others for other in findings if other.code == finding.code), None)
-        if twin and twin.reason and (not finding.reason or "finalize" in finding.reason):
-            finding.status, finding.call, finding.reason, finding.trace = (
-                twin.status,
-                twin.call,
-                twin.reason,
-                twin.trace,
-            )
+        if twin and tells(twin.reason) and not tells(finding.reason):
+            finding.cite_as(twin)
     # What only the legacy API minds does not explain why the graph API refuses too.
     return leading
 
@@ -116,7 +113,8 @@ def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> l
         return [found[0].citing(attempt), *found[1:]]
     if is_kind(attempt.status, "BAD_PARAM_MISALIGNED"):
         return [Finding("misaligned-pointer", "a pointer is less aligned than its tensor declares").citing(attempt)]
-    what = "offers no engine for" if attempt.call == "cudnnBackendGetAttribute" else "refuses"
+    what = "refuses" if attempt.status and refusal else "fails on"
+    what = "offers no engine for" if attempt.call == "cudnnBackendGetAttribute" else what
     finding = status.undetermined(f"cuDNN {what} it, and no rule says why", attempt.status)
     finding.candidates = single_changes(conv, environment.sm)
     return [finding.citing(attempt)]
@@ -132,9 +130,25 @@ def _of_fragment(fragment: Fragment, case: Case) -> list[Finding]:
     finding = (
         status.self_explaining(attempt.status, attempt.reason)
         or next(iter(found), None)
-        or status.undetermined("a convolution failed, and the text shows too little of it to say why", attempt.status)
+        or status.from_reason(attempt.reason)
+        or _unexplained_fragment(fragment, attempt)
     )
     return [finding.citing(attempt), *found[1:]]
+
+
+def _unexplained_fragment(fragment: Fragment, attempt: Attempt) -> Finding:
+    if attempt.outcome == "wrong":
+        return Finding("wrong-result", "a convolution gave wrong values")
+    if attempt.call and "search for an engine" in attempt.call:
+        finding = Finding("undetermined", "PyTorch found no engine, and hides why each one failed")
+        finding.details = [
+            "Usual causes, none of them shown here: a full GPU; an unsupported type; a broken installation."
+        ]
+        return finding
+    subject = attempt.call or ("a convolution" if fragment != Fragment() else "a call to cuDNN")
+    if attempt.call == "cudnnBackendGetAttribute":
+        subject = "the search for an engine"
+    return status.undetermined(f"{subject} failed, and the text shows too little to say why", attempt.status)
 
 
 def findings_of(cases: list[Case], environment: Environment, indices: Iterable[int] | None = None) -> list[Finding]:

@@ -60,6 +60,8 @@ def fault(conv: Conv, attempt: Attempt) -> Finding:
         "out-of-bounds-write": f"{who} writes outside its result in the {what}",
         "unstable-result": f"{who} is called deterministic, but its {what} varies from run to run",
     }[code]
+    if code == "wrong-result" and attempt.logged:
+        message = f"the program found wrong values in the {what}"
     details = list(_damage(conv, check)) if check else []
     if attempt.by != "cudnn" and attempt.reason:
         details.append(attempt.reason)
@@ -124,3 +126,17 @@ def unchecked(attempt: Attempt) -> Finding:
             "Install the NVRTC that matches cuda-bindings: nvidia-cuda-nvrtc-cu12, or nvidia-cuda-nvrtc."
         ]
     return finding
+
+
+def zero_alpha(conv: Conv) -> Iterator[Finding]:
+    """For a log, which shows the value that cuDNN read and not the type in which it was passed."""
+    if conv.alpha != 0:
+        return
+    wanted = _C_TYPES[scale_type_for(conv.tensor(RESULTS[conv.pass_]).dtype)]
+    yield Finding(
+        "zero-alpha",
+        "alpha is logged as 0, so the convolution adds nothing to the result",
+        [f"A 1.0 passed in another host type than {wanted} reads so. cuDNN still returns SUCCESS."],
+        severity="warning" if conv.beta else "error",
+        candidates=[Candidate(f"pass alpha and beta as {wanted}", conv.but(alpha=1.0), f"{wanted} alpha = 1;")],
+    )

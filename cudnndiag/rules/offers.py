@@ -1,6 +1,7 @@
 """Candidates to fixes: one fix serves every pass that a finding covers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import Conv
@@ -10,12 +11,14 @@ from cudnndiag.rules.obstacles import completed, is_clear
 MOST_FIXES = 3
 
 
-def grouped(candidates: list[Candidate], failing: Sequence[Conv], sm: int | None) -> list[list[Candidate]]:
+def grouped(finding: Finding, failing: Sequence[Conv], sm: int | None) -> list[list[Candidate]]:
     """The same change to several passes forms a group. Groups that leave the layer's result as it is come first."""
     groups: dict[str, dict[Conv, Candidate]] = {}
-    for candidate in candidates:
+    for candidate in finding.candidates:
         if candidate.conv not in failing:
             whole = completed(candidate, sm)
+            if finding.category != "alloc":  # another convolution needs another workspace
+                whole = replace(whole, conv=whole.conv.but(workspace=None))
             groups.setdefault(candidate.summary, {}).setdefault(whole.conv, whole)
     distinct: dict[frozenset[Conv], list[Candidate]] = {}
     for group in groups.values():
@@ -32,7 +35,7 @@ def fix_from(group: list[Candidate], proof: str, context: Sequence[str] = ()) ->
 
 def offer_untested(finding: Finding, failing: Sequence[Conv], sm: int | None) -> None:
     """Where nothing is run: the candidates that break no rule. A guess at an unknown cause is not offered."""
-    groups = grouped(finding.candidates, failing, sm) if finding.code != "undetermined" else []
+    groups = grouped(finding, failing, sm) if finding.code != "undetermined" else []
     sound = [group for group in groups if all(is_clear(candidate.conv, sm) for candidate in group)]
     finding.fixes += [fix_from(group, "untested") for group in sound[:MOST_FIXES]]
     finding.candidates = []

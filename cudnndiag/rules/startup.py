@@ -7,6 +7,7 @@ from cudnndiag.model.evidence import Environment
 from cudnndiag.model.finding import Finding, Fix
 from cudnndiag.model.reasons import frames, innermost
 from cudnndiag.model.words import shorten
+from cudnndiag.parse.loader import loader_failure
 from cudnndiag.rules import status
 
 _DOCTOR = Fix("check the installation", "cudnndiag doctor")
@@ -31,7 +32,7 @@ def failure(event: dict[str, Any], environment: Environment, library: Path | Non
         finding = Finding("gpu-full", f"{environment.gpu} has too little free memory to start CUDA on it")
         finding.fixes = [Fix("see who holds it", "nvidia-smi")]
         return finding
-    finding = status.loader_failure(f"{message}\n{event.get('output', '')}") or status.self_explaining(
+    finding = loader_failure(f"{message}\n{event.get('output', '')}") or status.self_explaining(
         event.get("status"), reason
     ) or _unexplained(stage, reason, library)  # fmt: skip
     if finding.code == "out-of-memory":

@@ -1,42 +1,27 @@
-"""Failures that a status or a loader's message explains alone, and the honest answer for all others."""
-
-import re
+"""Failures that a status or cuDNN's reason explains alone, and the honest answer for all others."""
 
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.resources import table
 from cudnndiag.model.status import PREFIX, RENAMED, is_allocation_failure
+from cudnndiag.parse.loader import loader_failure
 
-_LIBRARY = r"[\w.+-]+\.(?:so(?:\.\d+)*|dll)"
-_NOT_FOUND = re.compile(
-    rf"Could not load library ({_LIBRARY})\. Error: (?:\S*/)?({_LIBRARY}): cannot open shared"
-    rf"|(?:Unable to load any of \{{|Could not locate )({_LIBRARY})"
-    rf"|\b(libcudnn[\w.]*\.so[.\d]*): cannot open shared"
-)
-_UNDEFINED = re.compile(rf"(libcudnn\w*\.so[.\d]*): undefined symbol(?:: \S+, version ({_LIBRARY}))?")
-_NOT_LOADED = re.compile(rf"Could not load library ({_LIBRARY})\. Error( code \d+|: [^\n]{{0,200}})")
-_NO_SYMBOL = re.compile(r"(?:Cannot|Could not) load symbol (\w{1,80})(?: from (" + _LIBRARY + "))?")
-
-
-def loader_failure(text: str) -> Finding | None:
-    """What the loader's or the dispatcher's own words say, in anything that a process printed."""
-    if match := _UNDEFINED.search(text):
-        other = f" and {match[2]}" if match[2] else " and the part that it calls"
-        return Finding("mixed-installation", f"{match[1]}{other} come from different cuDNN installations")
-    if match := _NOT_FOUND.search(text):
-        wanted, missing = match[1], match[2] or match[3] or match[4]
-        if wanted and wanted != missing:
-            return Finding("missing-dependency", f"{wanted} cannot load, because {missing} is missing")
-        name = re.sub(r"(\.so\.\d+)[.\d]*", r"\1", missing)
-        details = ["The loader says the same where the file is there and one that it needs is not."] if match[3] else []
-        return Finding("missing-library" if "cudnn" in name else "missing-dependency", f"{name} was not found", details)
-    if (match := _NOT_LOADED.search(text)) and "cud" in match[1]:
-        details = ["Code 126 means that this file, or one that it needs such as zlibwapi.dll, was not found."]
-        return Finding("broken-library", f"{match[1]} did not load: error{match[2]}", details * ("126" in match[2]))
-    if (match := _NO_SYMBOL.search(text)) and match[1].startswith(("cudnn", "cublas")):
-        if match[1].startswith("cublas"):
-            return Finding("missing-dependency", f"cuDNN could not load cuBLASLt, which it needs for {match[1]}")
-        return Finding("missing-library", f"the part of cuDNN that holds {match[1]} did not load")
-    return None
+_REASONS = {
+    "% wDimA[1]": ("channel-mismatch", "the input's channels are no multiple of the filter's"),
+    "groupCount * filterDesc": ("channel-mismatch", "the input's channels are not the filter's times the groups"),
+    "wDimA[0] % g": ("group-mismatch", "the filters cannot be split into the groups"),
+    "is_valid_spatial_dim": ("output-shape", "the output's spatial size is not what the formula gives"),
+    "yDimA[N_DIM] != xDimA[N_DIM]": ("output-shape", "the output's batch is not the input's"),
+    "!= wDimA[WK_DIM]": ("output-shape", "the output's channels are not the number of filters"),
+    "dimA[i] <= 0": ("nonpositive-size", "a tensor has a size of 0 or less"),
+    "DimA[dim] <= 0": ("nonpositive-size", "a tensor has a size of 0 or less"),
+    "_dimA[d] < 0": ("nonpositive-size", "a tensor has a size of 0 or less"),
+    "padA[i] < 0": ("bad-padding", "a pad is negative"),
+    "dilationA[i] <= 0": ("bad-dilation", "a dilation is under 1"),
+    "m_is_large_tensor": ("tensor-too-large", "a tensor spans 2^31 elements or more, where the legacy API stops"),
+    "workSpaceSizeInBytes <": ("workspace-too-small", "the workspace is smaller than the algorithm needs"),
+    "!handle ||": ("null-pointer", "the handle or a descriptor is null"),
+    "Alignment() != 0": ("misaligned-pointer", "a pointer is less aligned than its tensor declares"),
+}
 
 
 def self_explaining(status: str | None, reason: str | None = None) -> Finding | None:
@@ -73,3 +58,11 @@ def undetermined(message: str, status: str | None) -> Finding:
     return Finding(
         "undetermined", message, [f"Usual causes, none of them shown here: {'; '.join(causes)}."] * bool(causes)
     )
+
+
+def from_reason(reason: str | None) -> Finding | None:
+    """For a traceback without arguments: the broken rule, though not the numbers."""
+    for sign, (code, message) in _REASONS.items():
+        if sign in (reason or ""):
+            return Finding(code, message, ["The sizes are not logged; CUDNN_LOGLEVEL_DBG=3 shows them."])
+    return None

@@ -2,15 +2,12 @@
 
 import ctypes
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cudnndiag.model.status import status_name
-
-_MAPPED = re.compile(r"/.*/lib(?:cudnn|cublasLt|nvrtc\.)[^/]*$")
 
 
 class RefusalError(Exception):
@@ -77,12 +74,3 @@ class Cudnn:
 def open_library(path: str) -> ctypes.CDLL:
     # winmode=0 gives Windows its usual search, PATH included.
     return ctypes.CDLL(path, winmode=0)
-
-
-def mapped_libraries() -> list[str]:
-    """The files of cuDNN, cuBLASLt and NVRTC that this process has really loaded. Empty without /proc."""
-    try:
-        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    except OSError:
-        return []
-    return sorted({match[0] for line in lines if ("cu" in line or "nvrtc" in line) and (match := _MAPPED.search(line))})

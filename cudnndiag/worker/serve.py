@@ -12,9 +12,10 @@ import traceback
 from contextlib import ExitStack
 from typing import NoReturn
 
+from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.job import Event, Job, Machine, RuinedError
-from cudnndiag.worker.library import RefusalError, mapped_libraries
+from cudnndiag.worker.library import RefusalError
 from cudnndiag.worker.startup import StartupError, start
 
 

@@ -3,12 +3,13 @@
 from contextlib import ExitStack
 from typing import Any
 
+from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.model.status import version_text
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.gpu import Gpu, NoDriverError, NoSuchDeviceError, cuda_version_text
 from cudnndiag.worker.job import Machine
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
-from cudnndiag.worker.library import Cudnn, RefusalError, mapped_libraries
+from cudnndiag.worker.library import Cudnn, RefusalError
 
 FIRST_WITH_DESCRIBED_DEVICES = 91000
 

@@ -126,3 +126,15 @@ def test_pytorch_obeys_the_errata_rule(tmp_path):
     assert timed, ruled.stdout[-3000:]
     assert not any("_eng70" in line for line in timed)
     assert any("_eng70" in line and "took" in line for line in plain.stdout.splitlines())
+
+
+def test_run_turns_no_engine_into_a_shape_and_a_cause():
+    pytest.importorskip("torch")
+    script = (
+        "import torch; x = torch.ones(4, 4, 8, 8, device='cuda', dtype=torch.int32); torch.nn.functional.conv2d(x, x)"
+    )
+    code, report = report_of(["run", "--", sys.executable, "-c", script])
+    (convolution,), finding = report["convolutions"], report["findings"][0]
+    assert (code, finding["code"], finding["fixes"][0]["proof"]) == (1, "unsupported-type", "executed")
+    assert (convolution["x"], convolution["dtype"], convolution["replay"]) == ([4, 4, 8, 8], "i32", "reproduced")
+    assert any("libcudnn_graph" in file for file in report["environment"]["libraries"])

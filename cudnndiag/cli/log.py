@@ -1,0 +1,69 @@
+"""`cudnndiag log`."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cudnndiag.cli import flags as shared
+from cudnndiag.cli import output
+
+if TYPE_CHECKING:
+    from cudnndiag.model.report import Report
+
+emit_suite = click.option(
+    "--emit-suite", type=click.Path(dir_okay=False), help="Write the convolutions as a suite for check."
+)
+
+
+def write_suite(report: "Report", path: str | None) -> None:
+    from cudnndiag.model.command import layer_key
+    from cudnndiag.model.suite import Layer, suite_text
+    from cudnndiag.rules.logged import passes_of
+
+    if path is None:
+        return
+    layers: dict[object, list[Any]] = {}
+    for case in sorted(report.convolutions, key=lambda case: case.verdict == "ok"):
+        for conv in passes_of(case):
+            # An engine's number and workspace mean little on another GPU or version, which is what a suite is for.
+            portable = conv if case.verdict != "ok" else conv.unpinned().but(workspace=None)
+            layers.setdefault(layer_key(portable), []).append(portable)
+    if not layers:
+        report.notices.append("No convolution is described in full, so no suite was written.")
+        return
+    named = (Layer(f"layer-{number}", convs) for number, convs in enumerate(layers.values(), start=1))
+    output.write_file(path, suite_text(named))
+
+
+@click.command("log", short_help="Diagnose cuDNN logs and pasted error text.")
+@click.argument("files", nargs=-1, type=click.Path(allow_dash=True))
+@click.option("--replay", is_flag=True, help="Run the convolutions found, verify them, and try fixes.")
+@emit_suite
+@shared.machine()
+@shared.save_log
+@shared.report
+def command(files: tuple[str, ...], **flags: Any) -> int:
+    """Diagnose cuDNN's log, or the error text of PyTorch, JAX, TensorFlow, ONNX Runtime, Julia and others.
+
+    FILES are files or folders, plain, gzip or xz; - is standard input. It needs no GPU and no cuDNN, except to replay.
+
+    \b
+    Examples:
+      cudnndiag log traceback.txt
+      cudnndiag log logs/ --replay
+    """
+    from cudnndiag import api
+
+    if not files and sys.stdin.isatty():
+        raise click.UsageError("Name a file or folder, or - for standard input.")
+    if flags["save_log"] and not flags["replay"]:
+        raise click.UsageError("--save-log keeps the log of a replay, so it needs --replay.")
+    output.check_destinations(flags, files)
+    settings = shared.one_setting(flags) if flags["replay"] else None
+    with output.progress_bar() as progress:
+        report = output.guarded(
+            lambda: api.diagnose_log(*files or ["-"], replay=settings, save_log=flags["save_log"], progress=progress)
+        )
+    write_suite(report, flags["emit_suite"])
+    return output.deliver(report, flags)

@@ -1,0 +1,7 @@
+"""How much input is read. Each limit is far above real use, and input past it is refused at once."""
+
+LONGEST_LINE = 1 << 23  # characters; cuDNN's longest, a graph as JSON, has some thousands
+MOST_NESTING = 200  # of JSON
+MOST_COMPRESSIONS = 3  # one inside the other
+MOST_CONVOLUTIONS = 50_000  # distinct ones, each pass counting as one
+MOST_FAILURES = 5_000  # distinct ones

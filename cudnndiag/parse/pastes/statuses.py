@@ -1,0 +1,32 @@
+"""Any other line with a failing status: ONNX Runtime, Caffe, Paddle, Darknet, OpenCV, or a program's own check."""
+
+import re
+from collections.abc import Iterator
+
+from cudnndiag.model.conv import Fragment
+from cudnndiag.model.reasons import frames
+from cudnndiag.parse.assemble import Described
+from cudnndiag.parse.observed import Observed
+from cudnndiag.parse.pastes.common import Span, around, pass_near, report_failure, statuses_in
+
+_CALL = re.compile(r"\b(cudnn(?!Status|GetError|Exception|Finalize\b)[A-Z]\w{3,80}) ?\(")
+_REACH = 400  # of one message, within which a repeated status is the same failure
+
+
+def read(text: str, observed: Observed) -> Iterator[Span]:
+    last: tuple[str, int] | None = None
+    for status, span in statuses_in(text):
+        if last is not None and last[0] == status and span[0] - last[1] < _REACH:
+            continue
+        last = status, span[1]
+        line = (
+            around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2]
+            + around(text, span, 0, 1000).partition("\n")[0]
+        )
+        call, frame = _CALL.search(line), next(iter(frames(line)), None)
+        before, after = around(text, span, 600, 0), around(text, span, 0, 600)
+        backward = re.search(r"\bbackward\b", before)
+        pass_ = pass_near(line) or pass_near(after) or (None if backward else pass_near(before))
+        described = Described(Fragment(pass_=pass_))
+        report_failure(observed, described, status, line, call=call and call[1], reason=frame and frame.reason)
+        yield span

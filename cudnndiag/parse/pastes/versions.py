@@ -1,0 +1,48 @@
+"""Versions and devices that programs mention, and their complaints about a version."""
+
+from collections.abc import Iterator
+
+from cudnndiag.model.finding import Finding, Fix
+from cudnndiag.model.status import version_text
+from cudnndiag.parse.observed import Observed
+from cudnndiag.parse.pastes.common import Span, pattern
+
+_VERSION = r"(\d{1,2}\.\d{1,3}\.\d{1,3})"
+_TUPLE = r"\((\d{1,2}, ?\d{1,3}, ?\d{1,3})\)"
+_PYTORCH = pattern(rf"PyTorch was compiled against {_TUPLE} but found runtime version {_TUPLE}")
+_TENSORFLOW = pattern(
+    rf"Loaded runtime CuDNN library: (?:{_VERSION}|(\d{{4,5}})[^.]{{0,40}}?)"
+    rf" but source was compiled with:? ([\d.]{{3,9}}\d)"
+)
+_MENTIONS = pattern(
+    rf"(?:(?i:cudnn)(?: version)?:|\"cudnn_backend_version\": ?\"|libcudnn_\w{{1,40}}\.so\.) ?{_VERSION}"
+    r"|(?i:Loaded cuDNN version|cudnn version:) (\d{4,5})\b"
+)
+_DEVICE = pattern(r"(?m)(?:^|\] )Device: ([\w\x20-]{3,60})")
+_CAPABILITY = pattern(r"(?i:compute capability):? (\d{1,2})\.(\d)")
+
+
+def read(text: str, observed: Observed) -> Iterator[Span]:
+    for match in _PYTORCH.finditer(text):
+        built, loaded = (".".join(part.strip() for part in numbers.split(",")) for numbers in match.groups())
+        _mismatch(observed, "PyTorch", built, loaded)
+        yield match.span()
+    for match in _TENSORFLOW.finditer(text):
+        built = version_text(int(match[3])) if match[3].isdecimal() else match[3]
+        _mismatch(observed, "TensorFlow or XLA", built, match[1] or version_text(int(match[2])))
+        yield match.span()
+    if mention := _MENTIONS.search(text):
+        observed.note_version(mention[1] or version_text(int(mention[2])))
+    environment = observed.environment
+    if device := _DEVICE.search(text):
+        environment.gpu = environment.gpu or device[1].strip()
+    if capability := _CAPABILITY.search(text):
+        environment.sm = environment.sm or 10 * int(capability[1]) + int(capability[2])
+
+
+def _mismatch(observed: Observed, framework: str, built: str, loaded: str) -> None:
+    observed.note_version(loaded)
+    finding = Finding("framework-mismatch", f"{framework} was built for cuDNN {built}, but {loaded} was loaded")
+    finding.details = ["Usually another copy comes first on LD_LIBRARY_PATH."]
+    finding.fixes = [Fix("in that environment, see which copy wins, and why", "cudnndiag doctor")]
+    observed.say(finding)

@@ -1,0 +1,100 @@
+"""Reads files while a program writes them, and gives their disk space back, so that a long run needs little.
+
+The program writes to ordinary files and never waits for us. If it gets too far ahead, the backlog is dropped.
+"""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from cudnndiag.model.errors import InputError
+from cudnndiag.parse.observed import Observed
+from cudnndiag.parse.reading import Stream
+from cudnndiag.parse.source import CHUNK, decoder
+
+MOST_BACKLOG = 128 << 20  # for each file
+_RELEASE_STEP = 4 << 20
+_KEPT_ON_DROP = 8 << 20  # the newest part is where a failure would be
+_PUNCH_HOLE_KEEP_SIZE = 0x03
+
+
+def _punch(descriptor: int, length: int) -> bool:
+    """Frees the start of a file without moving the writer's position."""
+    if sys.platform != "linux":
+        return False
+    fallocate = ctypes.CDLL(None).fallocate
+    return bool(fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(length)) == 0)
+
+
+class Spool:
+    def __init__(self, path: Path, observed: Observed, copy: BinaryIO | None = None) -> None:
+        self._file = path.open("r+b", buffering=0)
+        self._observed, self._copy = observed, copy
+        self._stream: Stream | None = Stream(observed, path.name)
+        self._decoder = decoder()
+        self._read = self._released = 0
+        self._uncopied = b""
+
+    def _size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def advance(self) -> bool:
+        """Takes one step, and says whether there was anything to read."""
+        size = self._size()
+        if size - self._read > MOST_BACKLOG:
+            self._observed.notices["The program logged faster than it could be read, so parts were skipped."] = None
+            self._read = size - min(_KEPT_ON_DROP, MOST_BACKLOG // 2)
+            self._feed(b"\n\n")
+        self._file.seek(self._read)
+        data = self._file.read(CHUNK)
+        self._read += len(data)
+        self._feed(data)
+        if self._read - self._released >= _RELEASE_STEP:
+            self._release()
+        return bool(data)
+
+    def _release(self) -> None:
+        if _punch(self._file.fileno(), self._read):
+            self._released = self._read
+        elif self._read - self._released >= MOST_BACKLOG // 2:
+            # Without holes, emptying the file frees it too: the writer goes on at its old position.
+            rest = self._file.read(MOST_BACKLOG)
+            with suppress(OSError):
+                self._file.truncate(0)
+            self._feed(rest)
+            self._released = self._read = self._read + len(rest)
+
+    def _feed(self, data: bytes) -> None:
+        if self._copy:
+            # Whole records only, since several processes share the copy.
+            whole, blank, self._uncopied = (self._uncopied + data.replace(b"\0", b"")).rpartition(b"\n\n\n")
+            self._save(whole + blank)
+        if self._stream and data:
+            try:
+                self._stream.feed(self._decoder.decode(data))
+            except InputError as limit:
+                # The program runs on whatever we think of its log, and its file must still be emptied.
+                self._observed.notices[f"Reading stopped early: {limit}"] = None
+                self._observed.incomplete, self._stream = True, None
+
+    def _save(self, data: bytes) -> None:
+        try:
+            if self._copy:
+                self._copy.write(data)
+        except OSError as error:
+            self._observed.notices[f"The saved log is incomplete: {error.strerror}."] = None
+            self._copy = None
+
+    def finish(self) -> None:
+        # Only up to the present end, since a process that the program left behind may write on.
+        end = self._size()
+        while self._read < end and self.advance():
+            pass
+        self._save(self._uncopied)
+        self._file.close()
+        if self._stream:
+            with suppress(InputError):
+                self._stream.finish()

@@ -1,0 +1,318 @@
+"""Says whether what a log shows matters: which refusals were a search, which ended the program, and what is unknown."""
+
+from collections import Counter
+from dataclasses import replace
+
+from cudnndiag.model.command import command_of
+from cudnndiag.model.conv import PASSES, Conv, Fragment
+from cudnndiag.model.evidence import Attempt, Case, Environment
+from cudnndiag.model.finding import Finding, merged
+from cudnndiag.model.report import Report
+from cudnndiag.model.status import SUCCESS, is_kind, version_tuple
+from cudnndiag.model.words import listing, plural
+from cudnndiag.parse.observed import Entry, Failure, Observed, identity
+from cudnndiag.rules import dims, numerics
+from cudnndiag.rules.diagnose import diagnose
+from cudnndiag.rules.obstacles import is_clear
+from cudnndiag.rules.offers import offer_untested
+
+_FEW_RECORDS = 50  # a paste, whose reader sees every line
+_MOST_ATTEMPTS = 200
+
+
+def passes_of(case: Case) -> list[Conv]:
+    """What to run for a case. Where the text does not give the pass, all of them."""
+    if not isinstance(case.conv, Conv):
+        return []
+    return [case.conv.but(pass_=name) for name in PASSES] if "pass_" in case.assumed else [case.conv]
+
+
+def report_of(observed: Observed, of_program: bool = False) -> Report:
+    """A harmless message alone is ok as a paste, but says nothing of a whole program."""
+    by_subject = _by_subject(observed)
+    cases: list[Case] = []
+    findings = list(observed.findings.values())
+    searched = 0
+    for key in dict.fromkeys([*observed.entries, *by_subject]):
+        entry, failures = observed.entries.get(key), by_subject.get(key, [])
+        telling = [failure for failure in failures if not _overcome(failure, entry, observed)]
+        searched += sum(each.count for each in failures if each not in telling and each.searching)
+        if entry is None and not telling:
+            continue
+        case, own = _judged(entry, telling, failures, observed)
+        if case.conv != Fragment():
+            for finding in own:
+                finding.convolutions = [len(cases)]
+            cases.append(case)
+        findings += own
+    findings = merged(findings + _notes(observed, searched, findings))
+    for finding in findings:
+        offer_untested(
+            finding,
+            [conv for index in finding.convolutions for conv in passes_of(cases[index])],
+            observed.environment.sm,
+        )
+    return _report(observed, cases, findings, of_program)
+
+
+def _by_subject(observed: Observed) -> dict[Conv | Fragment, list[Failure]]:
+    failures = list(observed.failures.values())
+    logged = [failure for failure in failures if not failure.from_message]
+    by_subject: dict[Conv | Fragment, list[Failure]] = {}
+    for failure in failures:
+        conv = failure.described.conv
+        if isinstance(conv, Fragment) and failure.from_message and conv.x is None:
+            adopted = _adopted(failure, logged, observed)
+            if adopted is None:
+                continue
+            failure = adopted
+        elif isinstance(conv, Fragment) and conv.x and conv.w is None and failure.searching:
+            failure = _owner_of(failure, conv, observed)
+        by_subject.setdefault(identity(failure.described.conv), []).append(failure)
+    return by_subject
+
+
+def _owner_of(failure: Failure, tensor: Fragment, observed: Observed) -> Failure:
+    """A tensor that one API refused may belong to a convolution that the other ran."""
+    for entry in observed.entries.values():
+        conv = entry.described.conv
+        if isinstance(conv, Conv) and tensor.x in (conv.x, conv.y):
+            return replace(failure, described=entry.described._replace(conv=conv.through(str(failure.attempt.api))))
+    return failure
+
+
+def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Failure | None:
+    """Ties a program's message without sizes to what the log shows. None where the log has that failure already."""
+    status = message.attempt.status
+    standing = [
+        failure
+        for failure in logged
+        if not _overcome(failure, observed.entries.get(identity(failure.described.conv)), observed)
+        and (status is None or status == failure.attempt.status or not failure.searching)
+    ]
+    if standing:
+        max(standing, key=lambda failure: failure.moment).from_message = True
+        return None
+    pass_ = message.described.conv.pass_
+    unconfirmed = [
+        entry
+        for entry in observed.entries.values()
+        if isinstance(entry.described.conv, Conv)
+        and not entry.confirmed
+        and pass_ in (None, entry.described.conv.pass_)
+    ]
+    if message.attempt.call == "cudnnCreate" or message.described.conv.w or not observed.latest:
+        return message
+    # Records can arrive late, so a convolution that breaks a rule comes before the nearest one.
+    broken = [entry for entry in unconfirmed if not is_clear(_as_run(entry), observed.environment.sm)]
+    nearest = [entry for entry in unconfirmed if identity(entry.described.conv) == identity(observed.latest.conv)]
+    if not (entry := next(iter(broken[::-1] or nearest), None)):
+        return message
+    if not broken:
+        entry.remarks["It is the last convolution in the log, which need not be the one that failed."] = None
+    conv = _as_run(entry)
+    if way := next((way for way in reversed(entry.executions) if entry.executions[way] > 0), None):
+        entry.executions[way] -= 1
+    attempt = replace(message.attempt, api=conv.apis[-1], id=conv.pinned)
+    return replace(message, described=entry.described._replace(conv=conv), attempt=attempt)
+
+
+def _as_run(entry: Entry) -> Conv:
+    """After autotuning, the way that ran most, or last, is the one that was chosen."""
+    ran = +entry.executions
+    conv = max(reversed(ran), key=ran.__getitem__).conv if ran else entry.described.conv
+    assert isinstance(conv, Conv)
+    return conv
+
+
+def _overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool:
+    """Whether the program found another way."""
+    attempt = failure.attempt
+    if failure.from_message or attempt.outcome != "refused":
+        return False
+    if entry and (+entry.executions or (entry.accepted > 0 and failure.searching)):
+        soft = failure.searching or is_kind(attempt.status, "NOT_SUPPORTED")
+        return soft or entry.last_success > failure.moment
+    if not failure.searching or failure.described.conv.x is not None:
+        return False
+    went_on = observed.last_execution.get(failure.process, -1) > failure.moment
+    query = attempt.call == "cudnnBackendFinalize" or "Get" in (attempt.call or "") or "Find" in (attempt.call or "")
+    return went_on or (query and attempt.call != "cudnnBackendGetAttribute")
+
+
+def _executed(entry: Entry | None) -> list[Attempt]:
+    ways: Counter[tuple[str | None, int | None, str | None]] = Counter()
+    knobs = {}
+    for way, count in (+entry.executions).items() if entry else ():
+        ways[way.api, way.id, way.version] += count
+        knobs[way.api, way.id, way.version] = way.knobs
+    status = SUCCESS if entry and entry.confirmed else None
+    return [
+        Attempt(api, "ok", number, version, status, knobs=knobs[api, number, version], logged=True)
+        for (api, number, version), _ in ways.most_common(_MOST_ATTEMPTS)
+    ]
+
+
+def _judged(
+    entry: Entry | None, telling: list[Failure], failures: list[Failure], observed: Observed
+) -> tuple[Case, list[Finding]]:
+    environment, executed = observed.environment, _executed(entry)
+    # The one to explain: a crash before a refusal, a plain failure before a search, and the graph API's before others.
+    telling.sort(
+        key=lambda each: (
+            each.attempt.outcome == "refused",
+            each.searching and not each.from_message,
+            each.attempt.api != "graph",
+        )
+    )
+    described = telling[0].described if telling else entry.described if entry else failures[0].described
+    conv = described.conv
+    if isinstance(conv, Conv):
+        conv = _with_bias(conv if telling or entry is None else _as_run(entry), observed)
+    if (
+        isinstance(conv, Conv)
+        and len({failure.attempt.id for failure in telling if failure.attempt.api == conv.api}) > 1
+    ):
+        conv = conv.unpinned()
+    case = Case(conv, assumed=described.assumed, executions=sum((+entry.executions).values()) if entry else 0)
+    case.command = command_of(passes_of(case)) if isinstance(conv, Conv) else None
+    if telling:
+        case.attempts, case.verdict = [failure.attempt for failure in telling[:_MOST_ATTEMPTS]], "failed"
+        findings = _of_failure(case, telling, observed)
+    else:
+        apis = {attempt.api for attempt in executed}
+        refused = [failure.attempt for failure in failures if executed and failure.attempt.api not in apis]
+        case.attempts, case.verdict = refused + executed, "ok"
+        findings = _of_silence(case, entry, environment)
+    if telling:
+        case.attempts += executed
+    for finding in findings:
+        finding.details += list(entry.remarks) if entry and finding.severity != "note" else []
+    return case, findings
+
+
+def _with_bias(conv: Conv, observed: Observed) -> Conv:
+    return conv.but(bias=True) if (conv.pass_, conv.y) in observed.biased and conv.api == "legacy" else conv
+
+
+def _of_failure(case: Case, telling: list[Failure], observed: Observed) -> list[Finding]:
+    subjects = [Case(case.conv, [failure.attempt], "failed") for failure in telling[:_MOST_ATTEMPTS]]
+    # Without sizes, failures of different calls have nothing to do with each other.
+    apart = isinstance(case.conv, Fragment) and case.conv.x is None
+    groups = (
+        zip(subjects, ([failure] for failure in telling), strict=False) if apart else [(_first_only(case), telling)]
+    )
+    findings, certain = [], False
+    for subject, failures in groups:
+        for finding in diagnose(subject, observed.environment):
+            if finding.severity == "error":
+                finding.count = sum(failure.count for failure in failures)
+                if all(each.searching and not each.from_message for each in failures) and _may_have_gone_on(
+                    finding, failures, observed
+                ):
+                    finding.severity = "warning"
+                    finding.details.insert(0, "The log does not show whether the program then found another way.")
+                certain |= finding.severity == "error"
+            findings.append(finding)
+    case.verdict = "failed" if certain else "undetermined"
+    return findings
+
+
+def _first_only(case: Case) -> Case:
+    """Where every engine crashed or the context was ruined, the first crash is the news."""
+    return replace(case, attempts=case.attempts[:1]) if case.attempts[0].outcome != "refused" else case
+
+
+def _may_have_gone_on(finding: Finding, failures: list[Failure], observed: Observed) -> bool:
+    went_on = all(observed.last_execution.get(each.process, -1) > each.moment for each in failures)
+    return went_on or finding.category == "undetermined"
+
+
+def _of_silence(case: Case, entry: Entry | None, environment: Environment) -> list[Finding]:
+    """The rules apply also where no error was logged: early versions log none, and errors can be switched off."""
+    conv = case.conv
+    if not isinstance(conv, Conv):
+        found = dims.impossible(conv)
+    elif entry and entry.confirmed:
+        found = []
+    else:
+        found = dims.impossible(conv)
+        before_9 = version_tuple(environment.cudnn_version or "9") < (9,)
+        if not found and conv.api == "legacy" and conv.inferred_groups != conv.groups and before_9:
+            found = [dims.channel_mismatch(conv)]
+        for finding in found:
+            finding.details.append("The log shows no status for this call.")
+    if found:
+        case.verdict, case.attempts = "failed", [replace(each, outcome="refused", by="rules") for each in case.attempts]
+        case.executions = 0
+        return found
+    if not isinstance(conv, Conv):
+        return []
+    findings = diagnose(case, environment) + (list(numerics.zero_alpha(conv)) if case.executions else [])
+    if any(finding.severity == "error" for finding in findings):
+        case.verdict = "failed"
+    return findings
+
+
+def _notes(observed: Observed, searched: int, findings: list[Finding]) -> list[Finding]:
+    notes = []
+    if searched:
+        message = "refusals on the way to an algorithm or engine, which are normal"
+        notes.append(Finding("engine-search", message, severity="note", count=searched))
+    failed_with_null = any(finding.severity == "error" and "GPU=NULL" in finding.trace for finding in findings)
+    blames_gpu = any(finding.code == "no-device" for finding in findings)
+    if observed.null_gpu and not blames_gpu and (failed_with_null or observed.records < _FEW_RECORDS):
+        message = "GPU=NULL only means that a record was written without a handle, not that there is no GPU"
+        notes.append(Finding("gpu-null", message, severity="note"))
+    return notes
+
+
+def _report(observed: Observed, cases: list[Case], findings: list[Finding], of_program: bool) -> Report:
+    report = Report("ok", "log", "", observed.environment, cases, findings, list(observed.notices))
+    if len(observed.versions) > 1:
+        report.notices.append(f"The input comes from several versions of cuDNN: {listing(observed.versions)}.")
+    if observed.dropped:
+        mixed = plural(observed.dropped, "record")
+        report.notices.append(f"{mixed} left out, which two writers had mixed up: put %i in CUDNN_LOGDEST_DBG.")
+    executed = sum(case.executions > 0 for case in cases)
+    seen = (
+        f"{plural(executed, 'convolution pass')} executed"
+        if executed
+        else f"{plural(len(cases), 'convolution pass')} seen"
+    )
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        unknown = errors[0].category == "undetermined"
+        report.verdict = "failed"
+        report.summary = "the text shows a failure, but not its cause" if unknown else errors[0].message
+    elif any(finding.category == "undetermined" for finding in findings):
+        report.verdict, report.summary = (
+            "undetermined",
+            "cuDNN refused something, and the log does not show if it mattered",
+        )
+    elif observed.incomplete:
+        report.verdict, report.summary = "undetermined", "the log could not be read to its end"
+    elif cases:
+        report.summary = f"{seen}, and no failure is shown (values not checked)"
+    elif observed.records == 0 and findings and not of_program:
+        report.summary = "this message reports no failure"
+    else:
+        report.verdict, report.summary = "undetermined", "the log shows neither a convolution nor a failure"
+        findings.insert(0, _nothing_logged(observed))
+    return report
+
+
+def _nothing_logged(observed: Observed) -> Finding:
+    if observed.records == 0:
+        message = "cuDNN logged nothing"
+        details = [
+            "The program may not have used cuDNN: no convolution, no GPU, or torch.backends.cudnn.enabled = False.",
+            "A container, ssh or a job launcher may have dropped the variables. Set CUDNN_LOGLEVEL_DBG=3 and "
+            "CUDNN_LOGDEST_DBG=cudnn.%i.log where the program really runs, and give that file to `cudnndiag log`.",
+            "A program that takes the log over with a callback must print it: in Julia, set JULIA_DEBUG=CUDNN,cuDNN.",
+        ]
+    elif observed.has_arguments:
+        message = "no convolution reached cuDNN"
+        details = ["If the program failed, the cause is in its own error output, which this command reads too."]
+    else:
+        message, details = "the log has no arguments", ["Log with CUDNN_LOGLEVEL_DBG=3, as `cudnndiag run` does."]
+    return Finding("nothing-logged", message, details, severity="warning")

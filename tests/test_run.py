@@ -1,0 +1,128 @@
+"""`run`: the program must hardly notice, and its logs must be read."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from cudnndiag.probe import spool, watch
+from cudnndiag.rules.logged import report_of as report_from
+from tests.support import COMMAND, ENVIRONMENT, codes, report_of, run
+from tests.support.c_programs import cudnn_folder
+from tests.test_log import PASTES, execution
+
+# Asks the real cuDNN for the output size of a convolution whose channels do not match.
+MISMATCH = f"""
+from ctypes import *
+import time
+cudnn = CDLL({str(cudnn_folder() / "libcudnn.so.9")!r})
+x, w, conv, n = c_void_p(), c_void_p(), c_void_p(), c_int()
+cudnn.cudnnCreateTensorDescriptor(byref(x)), cudnn.cudnnSetTensor4dDescriptor(x, 0, 0, 2, CHANNELS, 9, 9)
+cudnn.cudnnCreateFilterDescriptor(byref(w)), cudnn.cudnnSetFilter4dDescriptor(w, 0, 0, 4, 3, 3, 3)
+cudnn.cudnnCreateConvolutionDescriptor(byref(conv)), cudnn.cudnnSetConvolution2dDescriptor(conv, 0, 0, 1, 1, 1, 1, 1, 0)
+cudnn.cudnnGetConvolution2dForwardOutputDim(conv, x, w, *[byref(n)] * 4)
+"""
+
+
+def python(script, *flags):
+    return ["run", *flags, "--", sys.executable, "-c", script]
+
+
+def test_input_output_and_the_exit_code_pass_through():
+    done = run(python("import sys; print(input().upper()); print('oh', file=sys.stderr); sys.exit(7)"), input="in\n")
+    assert (done.returncode, done.stdout[:3], done.stderr) == (7, "IN\n", "oh\n")
+    assert "cuDNN logged nothing" in done.stdout
+
+
+def test_a_program_that_never_used_cudnn_is_not_ok():
+    code, report = report_of(python("print('Unable to register cuDNN factory')"))
+    assert (code, codes(report)[0]) == (3, "nothing-logged")
+
+
+def test_each_process_has_a_log_and_what_failed_is_replayed(tmp_path):
+    scripts = [MISMATCH.replace("CHANNELS", channels) for channels in ("8", "5")]
+    start = f"[subprocess.Popen([sys.executable, '-c', script]) for script in {scripts!r}]"
+    launcher = f"import subprocess, sys; [process.wait() for process in {start}]"
+    code, report = report_of(python(launcher, "--target", "h200", "--save-log", str(tmp_path / "saved")))
+    assert (code, sorted(each["x"][1] for each in report["convolutions"])) == (1, [5, 8])
+    assert (codes(report)[0], report["convolutions"][0]["replay"]) == ("channel-mismatch", "predicted to fail here")
+    assert (tmp_path / "saved").read_text().count("E! CuDNN") == 2
+
+
+def test_a_log_that_the_program_prints_itself_is_read():
+    code, report = report_of(
+        python(
+            f"print(open({str(PASTES / 'julia-log-spliced-mixed-dtype.txt')!r}).read()); exit(1)", "--target", "h200"
+        )
+    )
+    assert (code, codes(report)[0]) == (1, "mixed-types")
+
+
+def test_a_program_that_dies_after_healthy_calls_is_undetermined():
+    code, report = report_of(python(f"import os; print({execution()!r}, flush=True); os.kill(os.getpid(), 9)"))
+    assert (code, report["verdict"], codes(report)[0]) == (137, "undetermined", "program-failed")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_signals_reach_the_program(number):
+    script = (
+        f"import signal, os; signal.signal({number.value}, lambda *_: os._exit(42)); print(flush=True); signal.pause()"
+    )
+    with subprocess.Popen(
+        [*COMMAND, *python(script)], stdout=subprocess.PIPE, env=ENVIRONMENT, start_new_session=True
+    ) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert b"exited with 42" in process.stdout.read()
+    assert process.returncode == 42
+
+
+def test_a_terminal_stays_a_terminal(tmp_path):
+    ours, theirs = pty.openpty()
+    words = python("import sys; print(sys.stdout.isatty(), sys.stderr.isatty())", "--output", str(tmp_path / "report"))
+    subprocess.run([*COMMAND, *words], stdout=theirs, stderr=subprocess.DEVNULL, env=ENVIRONMENT)
+    assert os.read(ours, 100) == b"True False\r\n"
+
+
+def test_a_missing_program():
+    done = run("run -- no-such-program")
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+# Writes 60 MB as cuDNN does, and reports the most disk space that the file took once it had been read.
+WRITER = """
+import os, sys, time
+log = open(os.environ["CUDNN_LOGDEST_DBG"].replace("%i", str(os.getpid())), "w")
+for _ in range(20):
+    log.write(sys.argv[1] * 1000)
+    log.flush()
+    deadline = time.time() + 60
+    while os.fstat(log.fileno()).st_blocks * 512 > 12 << 20:
+        assert time.time() < deadline
+        time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize("holes", [True, False])
+def test_disk_space_is_given_back(monkeypatch, holes):
+    monkeypatch.setattr(spool, "MOST_BACKLOG", 20 << 20)
+    if not holes:
+        monkeypatch.setattr(spool, "_punch", lambda descriptor, length: False)
+    watched = watch.watch([sys.executable, "-c", WRITER, execution()], 2, None)
+    (case,) = report_from(watched.observed).convolutions
+    assert watched.code == 0
+    assert case.executions >= 15_000  # emptying a file can lose what is written meanwhile
+
+
+def test_a_backlog_is_dropped_but_not_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MOST_BACKLOG", 1 << 20)
+    (tmp_path / "log").write_text(execution() * 2000 + execution().replace("[2,", "[7,"))
+    watched = watch.Watched([])
+    spool.Spool(tmp_path / "log", watched.observed).finish()
+    report = json.loads(report_from(watched.observed).render("json"))
+    assert report["convolutions"][-1]["x"][0] == 7
+    assert "parts were skipped" in report["notices"][0]

@@ -54,8 +54,7 @@ def diagnose(
         raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
     with ExitStack() as cleanup:
         sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
-        trace = cleanup.enter_context(open(save_log, "wb")) if save_log else None
-        reports = [examine(session, convs, every, trace) for session in sessions]
+        reports = [examine(session, convs, every, save_log, session is not sessions[0]) for session in sessions]
         report = side_by_side(reports)
         if minimize:
             from cudnndiag.probe.minimize import add_smallest
@@ -93,8 +92,6 @@ def diagnose_log(
 
         with Session(Settings() if replay is True else replay) as session:
             run_again(report, session, progress)
-            if save_log:
-                with open(save_log, "wb") as trace:
-                    session.save_trace(trace)
+            session.save_trace(save_log)
     add_next_steps(report)
     return report

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from cudnndiag import Attempt, Case, Finding, Fix, Report
 from cudnndiag.model.evidence import Environment
-from cudnndiag.render import as_text, safe
+from cudnndiag.render import as_text, lines, safe
 from tests.support import conv_of, validated
 
 HOSTILE = "[red]x[/] \x1b]0;title\x07 ``` @octocat <img src=x> ]]> [a](http://b) #1 \udcff \x00\n# forged"
@@ -32,7 +32,7 @@ class Terminal(io.TextIOWrapper):
 
 def on_terminal(report, encoding="utf-8"):
     stream = Terminal(io.BytesIO(), encoding=encoding, errors="backslashreplace")
-    as_text.show(list(as_text.lines(report)), stream, report.verdict)
+    lines.show(list(as_text.lines(report)), stream, report.verdict)
     stream.flush()
     return stream.buffer.getvalue().decode(encoding)
 

@@ -24,7 +24,7 @@ class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return seconds
 
 
-def _completer(choices: Callable[[], Iterable[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+def completer(choices: Callable[[], Iterable[str]]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     return lambda context, parameter, start: [choice for choice in choices() if choice.startswith(start)]
 
 
@@ -55,7 +55,7 @@ def convolution(*names: str) -> Callable[[Command], Command]:
             metavar=option.example,
             multiple=name in ("knob", "pass"),
             help=option.help,
-            shell_complete=_completer(lambda: option.choices),
+            shell_complete=completer(lambda: option.choices),
         )
 
     return _together(*map(flag, names or OPTIONS))
@@ -86,7 +86,7 @@ def machine(several: bool = False, target: bool = True) -> Callable[[Command], C
         "--target",
         metavar="NAME|FILE",
         help="Run nothing; ask cuDNN about this GPU: h100, h200, sm75 to sm120, or a file from doctor --save-device.",
-        shell_complete=_completer(_targets),
+        shell_complete=completer(_targets),
     )
     return _together(
         click.option("--cudnn", type=click.Path(), multiple=True, help=f"A cuDNN folder or library to use.{more}"),

@@ -79,9 +79,9 @@ def deliver(report: "Report", flags: Flags, text_stream: TextIO | None = None) -
 
 
 def show(report: "Report", stream: TextIO) -> None:
-    from cudnndiag.render import as_text
+    from cudnndiag.render import as_text, lines
 
-    as_text.show(list(as_text.lines(report)), stream, report.verdict)
+    lines.show(list(as_text.lines(report)), stream, report.verdict)
 
 
 @contextmanager

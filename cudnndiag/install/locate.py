@@ -95,7 +95,7 @@ def search_path(environ: Mapping[str, str] = os.environ) -> list[Path]:
     return [Path(entry).absolute() for entry in environ.get(SEARCH_VARIABLE, "").split(os.pathsep) if entry]
 
 
-def _system_folders() -> Iterator[Path]:
+def system_folders() -> Iterator[Path]:
     # The loader's cache holds its paths as plain strings, which saves starting ldconfig.
     try:
         cache = Path("/etc/ld.so.cache").read_bytes()
@@ -123,7 +123,7 @@ def places(python: Interpreter) -> Iterator[tuple[Path, str, bool]]:
     conda_inner = "Library/bin" if WINDOWS else "lib"
     if (python.prefix / "conda-meta").is_dir():
         yield python.prefix / conda_inner, "conda", True
-    yield from ((folder, "system", True) for folder in _system_folders())
+    yield from ((folder, "system", True) for folder in system_folders())
     if "CONDA_PREFIX" in os.environ:
         yield Path(os.environ["CONDA_PREFIX"], conda_inner), "conda", False
     for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
@@ -152,14 +152,15 @@ def default_copy(python: Interpreter) -> Copy | None:
     return next(copy for copy in loadable if major_version(copy.library) == major_version(own.library))
 
 
-def sub_libraries(copy: Copy) -> dict[str, Path]:
-    """The parts that lie beside the dispatcher, each after the parts that it needs."""
+def sub_libraries(copy: Copy, folder: Path | None = None) -> dict[str, Path]:
+    """The parts that lie beside the dispatcher or in `folder`, each after the parts that it needs."""
     major = major_version(copy.library) or r"\d+"
     pattern = re.compile(rf"libcudnn_(\w+)\.so\.{major}(?:\.[.\d]+)?|cudnn_(\w+?)64_{major}\.dll")
     found: dict[str, Path] = {}
-    for name in files_in(copy.folder):
+    folder = folder or copy.folder
+    for name in files_in(folder):
         if match := pattern.fullmatch(name):
-            found.setdefault(match[1] or match[2], copy.folder / name)
+            found.setdefault(match[1] or match[2], folder / name)
     return dict(sorted(found.items(), key=lambda part: (part[0] != "graph", not part[0].startswith("ops"), part[0])))
 
 
@@ -169,9 +170,15 @@ def _companions_under(root: Path) -> list[Path]:
     return [root / inner / name for inner in folders for name in files_in(root / inner) if _COMPANION.fullmatch(name)]
 
 
+def companions_beside(copy: Copy) -> list[Path]:
+    """Where the run path of cuDNN's parts leads."""
+    own = [copy.folder / name for name in files_in(copy.folder) if _COMPANION.fullmatch(name)]
+    return own + _companions_under(copy.folder.resolve().parent.parent)
+
+
 def companions(copy: Copy, python: Interpreter) -> list[Path]:
     """The interpreter's cuBLAS and NVRTC, where cuDNN would not find them alone. Frameworks load them first too."""
-    beside = [] if WINDOWS else _companions_under(copy.folder.resolve().parent.parent)
+    beside = [] if WINDOWS else companions_beside(copy)
     found = {file.name: file for folder in reversed(python.folders) for file in _companions_under(folder / "nvidia")}
     wanted = (file for name, file in found.items() if name not in {own.name for own in beside})
     # Only cuDNN 8 links cuBLAS itself, and cuBLAS needs cuBLASLt.

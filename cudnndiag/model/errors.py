@@ -1,6 +1,5 @@
 """The one error that bad input raises."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -10,6 +9,13 @@ class InputError(ValueError):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A suggestion to append to a sentence, or nothing where no choice is close."""
-    spelled = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), spelled, n=1)
-    return f" Did you mean {spelled[close[0]]}?" if close else ""
+    from difflib import SequenceMatcher
+
+    def likeness(choice: str) -> float:
+        """To the whole of a choice or, counting less, to one of its words."""
+        given, whole = (text[:80].lower().replace("_", "-") for text in (word, choice))
+        by_word = max(SequenceMatcher(None, given, part).ratio() for part in whole.split("-"))
+        return max(SequenceMatcher(None, given, whole).ratio(), 0.85 * by_word)
+
+    best = max(choices, key=likeness, default=None)
+    return f" Did you mean {best}?" if best and likeness(best) >= 0.65 else ""

@@ -1,7 +1,7 @@
 """Runs convolutions in a session, and turns what happened into a report."""
 
 from collections.abc import Sequence
-from typing import BinaryIO
+from os import PathLike
 
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import PASS_NAMES, Conv
@@ -15,19 +15,33 @@ from cudnndiag.probe.session import Session
 from cudnndiag.rules.diagnose import findings_of
 
 
-def examine(session: Session, convs: Sequence[Conv], every: bool = False, trace: BinaryIO | None = None) -> Report:
+def examine(
+    session: Session,
+    convs: Sequence[Conv],
+    every: bool = False,
+    save_log: str | PathLike[str] | None = None,
+    append: bool = False,
+) -> Report:
     if session.failure:
         cases = [Case(conv) for conv in convs]
     else:
         cases = [session.run(conv, every, timed=every, traced=True) for conv in convs]
-    if trace:
-        session.save_trace(trace)  # before the trials of fixes, which are not the user's convolution
-    findings = [] if session.failure else merged(findings_of(cases, session.environment))
+    session.save_trace(save_log, append)  # before the trials of fixes, which are not the user's convolution
+    findings = [] if session.failure else blamed(merged(findings_of(cases, session.environment)), session)
     Prover(session).prove(findings, cases)
     report = report_on(session, cases, findings, worst(case.verdict for case in cases))
     report.summary = report.summary or summary_of(cases, session.on_gpu)
     report.every_attempt = every
     return report
+
+
+def blamed(findings: list[Finding], session: Session, of_program: bool = False) -> list[Finding]:
+    """The findings, with the installation's own in their place where it is at fault."""
+    if not any(finding.category in ("env", "undetermined") or finding.code == "gpu-full" for finding in findings):
+        return findings
+    from cudnndiag.probe.installation import with_installation  # its imports would slow every healthy run
+
+    return with_installation(findings, session, of_program)
 
 
 def report_on(session: Session, cases: list[Case], findings: list[Finding], verdict: str) -> Report:
@@ -41,7 +55,7 @@ def report_on(session: Session, cases: list[Case], findings: list[Finding], verd
     report = Report(verdict, evidence, "", environment, cases, findings)
     if session.failure:
         report.verdict, report.summary = "failed", "nothing could be run, for a reason outside the convolution"
-        report.findings = [session.failure]
+        report.findings = blamed([session.failure], session)
         return report
     session.note_libraries()
     if session.on_gpu:

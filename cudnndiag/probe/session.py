@@ -2,8 +2,9 @@
 
 from dataclasses import fields, replace
 from functools import cached_property
+from os import PathLike
 from types import TracebackType
-from typing import BinaryIO, Self
+from typing import Self
 
 from cudnndiag.install import locate
 from cudnndiag.model.conv import Conv, as_tuples
@@ -86,15 +87,17 @@ class Session:
         """Why nothing can be run at all."""
         if "failure" in self._start:
             return startup.failure(self._start["failure"], self.environment, self.copy and self.copy.library)
-        return startup.no_cudnn() if self.on_gpu and self.copy is None else None
+        return startup.no_cudnn(self.python.executable) if self.on_gpu and self.copy is None else None
 
     def note_libraries(self) -> None:
         """cuDNN loads its parts on first use, so the list is complete only after the work."""
         if self.copy:
             self.environment.libraries = self.worker.ask("libraries").get("libraries", self.environment.libraries)
 
-    def save_trace(self, destination: BinaryIO) -> None:
-        self.worker.save_trace(destination)
+    def save_trace(self, path: str | PathLike[str] | None, append: bool = False) -> None:
+        if path is not None:
+            with open(path, "ab" if append else "wb") as destination:
+                self.worker.save_trace(destination)
 
     def run(self, conv: Conv, every: bool = False, timed: bool = False, traced: bool = False) -> Case:
         case = Case(conv)

@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +19,7 @@ from cudnndiag.model.report import Progress, Report
 from cudnndiag.model.settings import Settings
 from cudnndiag.parse.observed import Observed
 from cudnndiag.probe.child import logging_variables, signal_name
+from cudnndiag.probe.examine import blamed
 from cudnndiag.probe.program import Program
 from cudnndiag.probe.replay import replay
 from cudnndiag.probe.session import Session
@@ -84,10 +87,11 @@ def _its_settings(watched: Watched, settings: Settings) -> Settings:
     # The parts do the work, and the search path may have taken them from elsewhere than the dispatcher.
     parts = sorted((file for file in watched.libraries if "libcudnn" in file), key=lambda file: "libcudnn." in file)
     folder = next((Path(file).parent for file in parts if locate.dispatcher_in(Path(file).parent)), None)
-    usual = locate.default_copy(locate.interpreter(None))
+    usual = locate.default_copy(locate.interpreter(python))
     if folder and usual and usual.folder.resolve() == folder:
-        return settings
-    return replace(settings, cudnn=str(folder) if folder else None, python=python)
+        folder = None  # printed commands need not name it, and it loads as the program loaded it
+    own = python is None or shutil.which(python) == sys.executable
+    return replace(settings, cudnn=str(folder) if folder else None, python=None if own else python)
 
 
 def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, progress: Progress) -> Report:
@@ -96,9 +100,14 @@ def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, pro
     report = report_of(watched.observed, of_program=True)
     report.environment.libraries = sorted(watched.libraries)
     report.command = f"cudnndiag run -- {shlex.join(watched.words)}"
-    if any(passes_of(case) and (replay_all or case.verdict != "ok") for case in report.convolutions):
+    replayable = any(passes_of(case) and (replay_all or case.verdict != "ok") for case in report.convolutions)
+    if replayable or report.verdict == "failed":
         with Session(_its_settings(watched, settings)) as session:
-            replay(report, session, progress, only_failing=not replay_all)
+            if replayable:
+                replay(report, session, progress, only_failing=not replay_all)
+            leading, report.findings = report.findings[:1], blamed(report.findings, session, of_program=True)
+            if report.verdict == "failed" and report.findings[:1] != leading:
+                report.summary = report.findings[0].message
     if watched.code:
         how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
         report.notices.insert(0, f"The program {how}.")

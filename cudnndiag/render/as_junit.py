@@ -6,6 +6,7 @@ from cudnndiag.model.evidence import Case
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.report import Report
 from cudnndiag.render import as_text, phrases
+from cudnndiag.render.lines import Line, plain
 from cudnndiag.render.safe import safe_line
 
 _TAGS = {"failed": "failure", "undetermined": "error"}
@@ -66,7 +67,7 @@ def _add(
     if fail_on == "warning" and any(finding.severity == "warning" for finding in findings):
         verdict = "failed"
     lines = [line for finding in findings for line in as_text.finding_lines(report, finding)]
-    text = as_text.plain([*lines, *([as_text.Line(case.command)] if case and case.command else [])])
+    text = plain([*lines, *([Line(case.command)] if case and case.command else [])])
     if verdict == "ok":
         ElementTree.SubElement(test, "system-out").text = text
         return

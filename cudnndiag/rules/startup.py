@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from cudnndiag.model.command import shell_path
 from cudnndiag.model.evidence import Environment
 from cudnndiag.model.finding import Finding, Fix
 from cudnndiag.model.reasons import frames, innermost
@@ -13,12 +14,12 @@ from cudnndiag.rules import status
 _DOCTOR = Fix("check the installation", "cudnndiag doctor")
 
 
-def no_cudnn() -> Finding:
+def no_cudnn(python: str) -> Finding:
     return Finding(
         "no-cudnn",
         "no cuDNN was found",
         ["To diagnose a program's own cuDNN, name its interpreter with --python or its folder with --cudnn."],
-        fixes=[Fix("install one (cu13 for CUDA 13)", "pip install nvidia-cudnn-cu12")],
+        fixes=[Fix("install one (cu13 for CUDA 13)", f"{shell_path(python)} -m pip install nvidia-cudnn-cu12")],
     )
 
 

@@ -1,7 +1,7 @@
 """Failures that a status or cuDNN's reason explains alone, and the honest answer for all others."""
 
+from cudnndiag.model.catalog import status_entry
 from cudnndiag.model.finding import Finding
-from cudnndiag.model.resources import table
 from cudnndiag.model.status import PREFIX, RENAMED, is_allocation_failure
 from cudnndiag.parse.loader import loader_failure
 
@@ -45,16 +45,8 @@ def self_explaining(status: str | None, reason: str | None = None) -> Finding | 
     return None
 
 
-def usual_causes(status: str | None) -> list[str]:
-    """Those of the status itself, or else of its family."""
-    entries = table("statuses")
-    name = RENAMED.get(status or "", status or "").removeprefix(PREFIX)
-    known = max((key for key in entries if name.startswith(key)), key=len, default=None)
-    return list(entries[known]["causes"]) if known else []
-
-
 def undetermined(message: str, status: str | None) -> Finding:
-    causes = usual_causes(status)
+    causes = status_entry(status)["causes"] if status else []
     return Finding(
         "undetermined", message, [f"Usual causes, none of them shown here: {'; '.join(causes)}."] * bool(causes)
     )

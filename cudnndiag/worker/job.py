@@ -5,13 +5,14 @@ from contextlib import ExitStack, suppress
 from ctypes import c_void_p
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cudnndiag.model.conv import RESULTS, Conv
 from cudnndiag.model.evidence import Shortage
 from cudnndiag.model.exactness import bias_gradient_as_conv
 from cudnndiag.model.status import SUCCESS, is_kind
 from cudnndiag.worker.buffers import Buffer
+from cudnndiag.worker.channel import Event
 from cudnndiag.worker.graph import GraphPlanner
 from cudnndiag.worker.launches import Device, DeviceError, OutOfMemoryError
 from cudnndiag.worker.legacy import BiasCalls, LegacyPlanner
@@ -19,7 +20,6 @@ from cudnndiag.worker.library import Cudnn, RefusalError
 from cudnndiag.worker.plan import Offer, Plan, Planner
 from cudnndiag.worker.verify import Workbench
 
-Event = dict[str, Any]
 _TIMED_RUNS = 3
 
 

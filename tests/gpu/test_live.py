@@ -138,3 +138,38 @@ def test_run_turns_no_engine_into_a_shape_and_a_cause():
     assert (code, finding["code"], finding["fixes"][0]["proof"]) == (1, "unsupported-type", "executed")
     assert (convolution["x"], convolution["dtype"], convolution["replay"]) == ([4, 4, 8, 8], "i32", "reproduced")
     assert any("libcudnn_graph" in file for file in report["environment"]["libraries"])
+
+
+def test_doctor_names_both_versions_and_the_one_that_wins(older_cudnn, tmp_path):
+    def copies(report):
+        return {row["version"]: row["loads"] for row in report["sections"]["installations"]}
+
+    code, report = report_of(f"doctor --save-device {tmp_path}/gpu.json")
+    assert (code, copies(report)) == (0, {"9.19.0": True, "9.14.0": False})
+    assert [[each["verified"] for each in case["attempts"]] for case in report["convolutions"]] == [[True], [True]]
+    path = f"{older_cudnn}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    _, changed = report_of("doctor", env={"LD_LIBRARY_PATH": path})
+    assert copies(changed) == {"9.19.0": False, "9.14.0": True}
+    assert changed["convolutions"][0]["attempts"][0]["cudnn_version"] == "9.14.0"
+    code, predicted = report_of(f"conv --shape 2,8,9,9 --target {tmp_path}/gpu.json")
+    assert (code, predicted["evidence"], predicted["environment"]["gpu"]) == (
+        0,
+        "predicted",
+        report["environment"]["gpu"],
+    )
+
+
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="fills the GPU, so it must run alone")
+def test_a_full_gpu_is_named_with_its_holder():
+    from cudnndiag.worker.gpu import Gpu
+
+    gpu = Gpu(0)
+    gpu.open_context()
+    held = gpu.allocate(gpu.free_memory() - (64 << 20))
+    try:
+        for command in ("doctor", "conv --shape 2,8,9,9"):
+            code, report = report_of(command)
+            assert (code, codes(report)[0]) == (1, "gpu-full")
+            assert "holds" in " ".join(report["findings"][0]["details"]), report["findings"][0]
+    finally:
+        gpu.release(held)

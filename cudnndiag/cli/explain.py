@@ -1,0 +1,52 @@
+"""`cudnndiag explain`."""
+
+import json
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from cudnndiag.cli import flags as shared
+from cudnndiag.cli import output
+
+
+def _names() -> list[str]:
+    from cudnndiag.model.catalog import all_entries
+
+    return [entry.get("code") or entry["status"].removeprefix("CUDNN_STATUS_") for entry in all_entries()]
+
+
+@click.command("explain", short_help="Explain a finding's code or a cuDNN status.")
+@click.argument("name", required=False, shell_complete=shared.completer(_names))
+@click.option("--format", type=click.Choice(["text", "markdown", "json"]), default="text", help="Default: text.")
+@click.option("--output", type=click.Path(dir_okay=False), help="Write it to this file.")
+def command(name: str | None, **flags: Any) -> int:
+    """Explain a finding's code, or a cuDNN status by name or number. Without NAME, list them all.
+
+    \b
+    Examples:
+      cudnndiag explain channel-mismatch
+      cudnndiag explain BAD_PARAM
+      cudnndiag explain 3
+    """
+    from cudnndiag.model import catalog
+    from cudnndiag.render import explanations, lines
+
+    output.check_destinations(flags)
+    entries = [catalog.look_up(name)] if name is not None else catalog.all_entries()
+    content = list(explanations.lines(entries[0]) if name else explanations.index(entries))
+    if flags["format"] == "json":
+        text = json.dumps(entries[0] if name else entries, indent=2) + "\n"
+    elif flags["format"] == "markdown":
+        text = explanations.markdown(entries[0]) if name else explanations.page(entries)
+    else:
+        text = lines.plain(content)
+    with suppress(BrokenPipeError):
+        if flags["output"] not in (None, "-"):
+            output.write_file(flags["output"], text)
+        elif flags["format"] == "text":
+            lines.show(content, sys.stdout)
+        else:
+            sys.stdout.write(text)
+    return 0

@@ -1,0 +1,42 @@
+"""Loads an installation's libraries in a child, one at a time, and keeps what each one said."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cudnndiag.probe.child import Child, Event
+
+
+class Loader:
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self._folder, self._timeout = folder, timeout
+        self._child = Child(folder, "loads", "loadcheck")
+        self._succeeded: list[Event] = []
+
+    def ask(self, request: Event) -> Event:
+        """The answer has `error` where it failed, and `crashed` too where it took the child with it."""
+        self._child.send(request)
+        event = self._child.receive(self._timeout)
+        if event["event"] == "done":
+            self._succeeded += [request] * ("error" not in event and request["request"] != "gpus")
+            return event
+        error = " ".join(f"{event['how']} {self._child.output()[-300:]}".split())
+        self._child = Child(self._folder, "loads", "loadcheck")
+        for earlier in self._succeeded:  # later parts build on them
+            self._child.send(earlier)
+            self._child.receive(self._timeout)
+        return {"error": error, "crashed": True}
+
+    def close(self) -> None:
+        self._child.kill()
+
+
+@contextmanager
+def loader(timeout: float) -> Iterator[Loader]:
+    with tempfile.TemporaryDirectory(prefix="cudnndiag-") as folder:
+        opened = Loader(Path(folder), timeout)
+        try:
+            yield opened
+        finally:
+            opened.close()

@@ -1,0 +1,79 @@
+"""A worker that loads libraries one at a time for `doctor`, and asks NVML who holds the GPUs' memory.
+
+Each load is a request of its own, so that the parent knows which one crashed it.
+"""
+
+import ctypes
+import os
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from cudnndiag.worker.channel import Channel, Event
+from cudnndiag.worker.library import open_library
+
+_NUMBERS = ("cudnnGetVersion", "cudnnGetCudartVersion", "cudnnGetMaxDeviceVersion")
+
+
+def _part(name: str, path: str, loaded: dict[str, ctypes.CDLL]) -> Event:
+    library = loaded[name] = open_library(path)
+    result: Event = {}
+    # Some parts export their version, a byte each for major, minor and patch; some can compare it with the rest.
+    for symbol in (f"cudnn_{name}_version", f"cudnn_{name}_infer_version"):
+        with suppress(ValueError):
+            packed = ctypes.c_int.in_dll(library, symbol).value
+            result["version"] = f"{packed >> 16}.{packed >> 8 & 255}.{packed & 255}"
+    with suppress(AttributeError):
+        result["agrees"] = getattr(library, f"cudnn{name.title().replace('_', '')}VersionCheck")() == 0
+    if len(loaded) == 1:
+        for function in _NUMBERS:
+            with suppress(AttributeError):
+                getattr(library, function).restype = ctypes.c_size_t
+                result[function] = getattr(library, function)()
+    return result
+
+
+def _first_that_loads(paths: list[str]) -> Event:
+    errors = []
+    for path in paths:
+        try:
+            open_library(path)
+            return {"path": path}
+        except OSError as error:
+            errors.append(str(error))
+    return {"error": errors[0]}
+
+
+def _gpus() -> Event:
+    import pynvml as nvml
+
+    def described(device: Any) -> Event:
+        holders = []
+        with suppress(nvml.NVMLError):
+            for process in nvml.nvmlDeviceGetComputeRunningProcesses(device):
+                name = "?"
+                with suppress(nvml.NVMLError):
+                    name = os.path.basename(nvml.nvmlSystemGetProcessName(process.pid))
+                holders.append({"pid": process.pid, "name": name, "bytes": process.usedGpuMemory})
+        memory = nvml.nvmlDeviceGetMemoryInfo(device)
+        return {"name": nvml.nvmlDeviceGetName(device), "free": memory.free, "total": memory.total, "holders": holders}
+
+    try:
+        nvml.nvmlInit()
+        devices = [described(nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(nvml.nvmlDeviceGetCount())]
+        return {"driver": nvml.nvmlSystemGetDriverVersion(), "gpus": devices}
+    except nvml.NVMLError as error:
+        return {"error": str(error)}
+
+
+def main() -> NoReturn:
+    channel, loaded = Channel(), dict[str, ctypes.CDLL]()
+    while True:
+        request = channel.requests.get()
+        try:
+            if request["request"] == "part":
+                answer = _part(request["name"], request["path"], loaded)
+            else:
+                answer = _gpus() if request["request"] == "gpus" else _first_that_loads(request["paths"])
+        except (OSError, ImportError) as error:
+            answer = {"error": str(error)}
+        channel.emit({"event": "done", **answer})

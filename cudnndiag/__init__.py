@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cudnndiag.api import convolution, diagnose, diagnose_log
+    from cudnndiag.api import check, convolution, diagnose, diagnose_log
     from cudnndiag.model.conv import Conv
     from cudnndiag.model.errors import InputError
     from cudnndiag.model.evidence import Attempt, Case
@@ -22,6 +22,7 @@ __all__ = [
     "InputError",
     "Report",
     "Settings",
+    "check",
     "convolution",
     "diagnose",
     "diagnose_log",

@@ -95,3 +95,39 @@ def diagnose_log(
             session.save_trace(save_log)
     add_next_steps(report)
     return report
+
+
+def check(
+    suite: File | None = None,
+    settings: Settings | Sequence[Settings] | None = None,
+    *,
+    every: bool = False,
+    baseline: File | None = None,
+    save_log: File | None = None,
+    progress: Progress = no_progress,
+) -> Report:
+    """Run a TOML suite, or the built-in one. The verdict is ok if every case did as expected.
+
+    With `baseline`, an earlier JSON report, only what got worse fails.
+    """
+    from cudnndiag.model.command import shell_path
+    from cudnndiag.model.suite import load_suite
+    from cudnndiag.probe.check import run_suite
+    from cudnndiag.probe.compare import side_by_side
+    from cudnndiag.probe.session import Session
+    from cudnndiag.rules.baseline import Baseline
+
+    reports: list[Report] = []
+    with ExitStack() as cleanup:
+        # The children load their libraries while the suite is read.
+        sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
+        layers = load_suite(fspath(suite)) if suite is not None else None
+        before = Baseline(fspath(baseline)) if baseline is not None else None
+        for session in sessions:
+            if not any(report.interrupted for report in reports):
+                reports.append(run_suite(session, layers, every, before, progress, trace_all=save_log is not None))
+                session.save_trace(save_log, append=len(reports) > 1)
+    report = side_by_side(reports)
+    words = [shell_path(fspath(suite))] if suite is not None else []
+    report.command = " ".join(["cudnndiag check", *words, *["--all"] * every, *words_of(as_list(settings))])
+    return report

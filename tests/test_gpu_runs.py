@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from cudnndiag import Settings, diagnose, diagnose_log
+from cudnndiag import Settings, check, diagnose, diagnose_log
 from cudnndiag.model.simplify import elements
+from cudnndiag.model.suite import Layer, suite_text
+from cudnndiag.probe.hunt import hunt
 from tests.support import DATA, codes, conv_of, convs_of, validated
 
 NAMED = json.loads((DATA / "named.json").read_text())
@@ -162,3 +164,32 @@ def test_a_replay_says_whether_a_failure_recurs(machine, file, standing, code):
     assert (report.verdict, report.convolutions[0].replay, finding.code) == ("failed", standing, code)
     assert "replayed with cuDNN 9.19.0 on NVIDIA H" in finding.details[-1]
     assert (finding.fixes[0].proof == "executed") == (standing == "reproduced")
+
+
+def test_the_built_in_suite_is_verified(machine):
+    report = check()
+    assert (report.verdict, report.findings) == ("ok", [])
+    assert all([attempt.verified for attempt in case.attempts] == [True, True] for case in report.convolutions)
+
+
+def test_a_suite_vets_an_upgrade(machine, tmp_path):
+    suite, old = tmp_path / "suite.toml", tmp_path / "old.json"
+    suite.write_text(suite_text([Layer("gradient", convs_of(BAD_GRADIENT))]))
+    old.write_text(check(suite, machine(), every=True).render("json"))
+    assert check(suite, baseline=old).verdict == "ok"
+    assert check(suite, every=True, baseline=old).verdict == "failed"
+    assert (
+        check(suite, [machine(), Settings()], every=True)
+        .findings[0]
+        .message.endswith("wrong on 9.19.0, right on 9.14.0")
+    )
+
+
+def test_a_hunt_groups_and_shrinks_what_it_finds(machine):
+    near = convs_of("--shape 1,8,13,4 --filter 8,8,3,3 --pad 1 --stride 2 --dtype bf16 --pass wgrad")
+    report = hunt(Settings(), seconds=900, seed=0, near=near, jobs=1, most_cases=4)
+    finding = report.findings[0]
+    first, smallest = (report.convolutions[index] for index in finding.convolutions)
+    assert (report.verdict, first.conv.engine, smallest.conv.engine, smallest.minimized) == ("failed", 70, 70, True)
+    assert finding.fixes[0].proof == "executed"
+    validated(json.loads(report.render("json")))

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from cudnndiag import __version__
-from cudnndiag.cli import conv, doctor, explain, log, output, run
+from cudnndiag.cli import check, conv, doctor, explain, hunt, log, output, run
 from cudnndiag.model.errors import InputError
 
 
@@ -21,7 +21,7 @@ def cli() -> None:
     """
 
 
-for module in (conv, log, run, doctor, explain):
+for module in (conv, log, run, doctor, check, hunt, explain):
     cli.add_command(module.command)
 
 

@@ -124,6 +124,7 @@ class Case:
     name: str | None = None
     expected: str | None = None
     as_expected: bool | None = None
+    in_baseline: bool = False  # it did not do as expected, and did no better in the baseline
     executions: int = 0
     assumed: tuple[str, ...] = ()  # fields of `conv` that a text did not give
     command: str | None = None

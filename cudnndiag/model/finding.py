@@ -81,9 +81,11 @@ def merged(findings: list[Finding]) -> list[Finding]:
         details = [] if finding.code == "undetermined" and finding.candidates else finding.details
         first = distinct.setdefault((finding.code, finding.severity, finding.message, *details), finding)
         if first is not finding:
-            first.convolutions += [index for index in finding.convolutions if index not in first.convolutions]
+            first.convolutions += finding.convolutions
             first.candidates += finding.candidates
             first.fixes += [fix for fix in finding.fixes if fix.summary not in {own.summary for own in first.fixes}]
             if finding.status and (first.status is None or (tells(finding.reason) and not tells(first.reason))):
                 first.cite_as(finding)
+    for finding in distinct.values():
+        finding.convolutions = list(dict.fromkeys(finding.convolutions))
     return sorted(distinct.values(), key=lambda finding: finding.rank)

@@ -37,7 +37,8 @@ def examine(
 
 def blamed(findings: list[Finding], session: Session, of_program: bool = False) -> list[Finding]:
     """The findings, with the installation's own in their place where it is at fault."""
-    if not any(finding.category in ("env", "undetermined") or finding.code == "gpu-full" for finding in findings):
+    serious = (finding for finding in findings if finding.severity != "note")
+    if not any(finding.category in ("env", "undetermined") or finding.code == "gpu-full" for finding in serious):
         return findings
     from cudnndiag.probe.installation import with_installation  # its imports would slow every healthy run
 

@@ -91,7 +91,7 @@ class Shrinker:
         """What the shrinking showed. An edge is stated only where the next smaller value was tried."""
         conv = self._conv
         before, after = simplify.elements(self.original), simplify.elements(conv)
-        lines = [f"Shrunk from {before:,} to {after:,} elements" + ("." if self.finished else ", when time ran out.")]
+        lines = [f"Shrunk from {before:,} to {after:,} elements" + ("." if self.finished else ", and stopped early.")]
         originals = {size.name: size.get(self.original) for size in simplify.sizes(self.original)}
         edges, needless = [], [name for name in simplify.plainer(self.original) if name not in simplify.plainer(conv)]
         for size in simplify.sizes(conv):
@@ -113,17 +113,14 @@ class Shrinker:
         return lines
 
 
-def shrink_into(report: Report, finding: Finding | None, shrinker: Shrinker, context: Sequence[str]) -> Case:
-    shrinker.shrink()
+def add_result(report: Report, finding: Finding, shrinker: Shrinker, context: Sequence[str]) -> None:
     smallest = shrinker.smallest
     assert isinstance(smallest.conv, Conv)
     smallest.minimized, smallest.name = True, "minimized"
     smallest.command = command_of([smallest.conv], context)
     report.convolutions.append(smallest)
-    if finding:
-        finding.details += shrinker.account()
-        finding.convolutions.append(len(report.convolutions) - 1)
-    return smallest
+    finding.details += shrinker.account()
+    finding.convolutions.append(len(report.convolutions) - 1)
 
 
 def add_smallest(report: Report, runs: list[tuple[Session, Report]], seconds: float, progress: Progress) -> None:
@@ -139,4 +136,9 @@ def add_smallest(report: Report, runs: list[tuple[Session, Report]], seconds: fl
     if finding.culprit:
         case = Case(case.conv, [finding.culprit], "failed")
     healthy = [other for other, own in cases if own.verdict == "ok"]
-    shrink_into(report, finding, Shrinker(session, case, seconds, progress, healthy), session.settings.words())
+    shrinker = Shrinker(session, case, seconds, progress, healthy)
+    try:
+        shrinker.shrink()
+    except KeyboardInterrupt:  # what was found so far is worth keeping
+        report.interrupted = True
+    add_result(report, finding, shrinker, session.settings.words())

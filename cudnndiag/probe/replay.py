@@ -65,7 +65,7 @@ def replay(report: Report, session: Session, progress: Progress, only_failing: b
             live += _replay_one(report, index, case, session, prover)
     except KeyboardInterrupt:
         report.interrupted, report.verdict = True, worst([report.verdict, "undetermined"])
-        session.worker.close()
+        session.worker.stop()
     here = report_on(session, live, [], "ok")
     report.other_environments, report.notices = [here.environment], report.notices + here.notices
     report.findings = merged(report.findings + here.findings)

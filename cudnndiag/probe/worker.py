@@ -17,6 +17,10 @@ class ToolError(Exception):
     """A fault of cudnndiag itself."""
 
 
+class StoppedError(Exception):
+    """The worker was stopped, so its silence says nothing of cuDNN."""
+
+
 class Worker:
     def __init__(self, settings: Event, timeout: float) -> None:
         self._settings, self.timeout = settings, timeout
@@ -24,6 +28,7 @@ class Worker:
         self._traces: list[Path] = []
         self._child: Child | None = None
         self._ready: Event | None = None
+        self._stopped = False
         try:
             self._start()
         except BaseException:
@@ -31,17 +36,22 @@ class Worker:
             raise
 
     def _start(self) -> None:
+        if self._stopped:
+            raise StoppedError
         self._child, self._ready = Child(self._folder, f"worker{len(self._traces)}"), None
         self._traces.append(self._child.trace)
         self._child.send(self._settings)
 
     def _receive(self, timeout: float) -> Event:
-        assert self._child
-        event = self._child.receive(timeout)
+        child = self._child
+        assert child
+        event = child.receive(timeout)
+        if self._stopped:
+            raise StoppedError
         if event["event"] == "bug":
             raise ToolError(event["traceback"])
         if event["event"] in ("died", "timeout"):
-            event["how"] += f", after printing: {output}" if (output := self._child.output()) else ""
+            event["how"] += f", after printing: {output}" if (output := child.output()) else ""
         return event
 
     def ready(self) -> Event:
@@ -59,7 +69,7 @@ class Worker:
 
     def ask(self, request: str) -> Event:
         """A question that has a single answer. Empty where the child is in no state to give it."""
-        if self._child is None or "failure" in self.ready():
+        if self._stopped or self._child is None or "failure" in self.ready():
             return {}
         self._child.send({"request": request})
         event = self._receive(self.timeout)
@@ -124,6 +134,12 @@ class Worker:
             self._child.kill()
         self._child = None
 
+    def stop(self) -> None:
+        """Ends the child for good, in the middle of whatever it does. Another thread may call this."""
+        self._stopped = True
+        if child := self._child:
+            child.kill()
+
     def close(self) -> None:
-        self._retire()
+        self.stop()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -66,6 +66,7 @@ def _case(case: Case) -> dict[str, Any]:
         "verdict": case.verdict,
         "expected": case.expected,
         "as_expected": case.as_expected,
+        "in_baseline": case.in_baseline,
         **described,
         **dict.fromkeys(name.rstrip("_") for name in case.assumed),
         "executions": case.executions,

@@ -9,7 +9,7 @@ from cudnndiag.render import as_text, phrases
 from cudnndiag.render.lines import Line, plain
 from cudnndiag.render.safe import safe_line
 
-_TAGS = {"failed": "failure", "undetermined": "error"}
+_TAGS = {"failed": "failure", "undetermined": "error", "excused": "skipped"}
 
 
 def render(report: Report, fail_on: str = "error") -> str:
@@ -49,8 +49,8 @@ def render(report: Report, fail_on: str = "error") -> str:
 
 def _verdict(case: Case) -> str:
     if case.as_expected is None:
-        return case.verdict
-    return "ok" if case.as_expected else "failed"
+        return "undetermined" if case.expected else case.verdict
+    return "ok" if case.as_expected else "excused" if case.in_baseline else "failed"
 
 
 def _add(

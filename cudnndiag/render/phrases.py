@@ -60,7 +60,7 @@ def layer_line(case: Case) -> str:
         words.append(f"post-pad {commas(conv.post_pad)}")
     if conv.groups not in (None, 1):
         words.append(f"groups {conv.groups}")
-    label = "smallest" if case.minimized else case.name
+    label = "smallest" if case.minimized else case.name and shorten(case.name, 100)
     return (f"{label}: " if label else "") + ("  ".join(words) or "sizes not shown")
 
 
@@ -191,8 +191,16 @@ def fix_notes(fix: Fix) -> list[tuple[str, str]]:
 def concerned(report: Report, finding: Finding) -> list[Case]:
     """The cases to name under a finding: none where the report has a single layer."""
     own = [case for case in report.convolutions if not case.minimized]
-    lone = all(layer_line(case) == layer_line(own[0]) for case in own[1:]) and report.command is not None
-    return [] if lone and report.evidence != "log" else [report.convolutions[index] for index in finding.convolutions]
+    lone = (report.command or "").startswith("cudnndiag conv") and all(
+        layer_line(case) == layer_line(own[0]) for case in own
+    )
+    return [] if lone else [report.convolutions[index] for index in finding.convolutions]
+
+
+def _needs_attention(case: Case) -> bool:
+    if case.expected:
+        return bool(case.attempts) and not case.as_expected and not case.in_baseline
+    return case.verdict != "ok"
 
 
 def shown_layers(report: Report, most: int) -> tuple[list[list[Case]], int]:
@@ -200,7 +208,7 @@ def shown_layers(report: Report, most: int) -> tuple[list[list[Case]], int]:
     every = layers(report.convolutions)
     if len(every) <= most:
         return every, 0
-    notable = [layer for layer in every if any(case.verdict != "ok" and not case.as_expected for case in layer)]
+    notable = [layer for layer in every if any(map(_needs_attention, layer))]
     notable.sort(key=lambda layer: all(case.verdict != "failed" for case in layer))
     listed = notable[:most] if notable or report.evidence != "log" else every[:most]
     return listed, len(every) - len(listed)

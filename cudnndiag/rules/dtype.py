@@ -9,7 +9,7 @@ from cudnndiag.model.words import commas, listing
 from cudnndiag.rules.changes import relayered, with_api, with_compute, with_dtype, with_layout
 
 _COMPUTE_TYPES = {"f16": ("f32", "f16"), "bf16": ("f32",), "f32": ("f32",), "f64": ("f64",), "i8": ("i32",)}
-_FIRST_WITH_BF16 = 80
+FIRST_WITH_BF16 = 80
 
 
 def is_true_half(conv: Conv) -> bool:
@@ -48,10 +48,10 @@ def unsupported(conv: Conv, api: str, sm: int | None) -> Iterator[Finding]:
             f"{conv.dtype} tensors are computed in {listing(allowed, 'or')}, not in {conv.compute}",
             candidates=[with_compute(conv, allowed[0])],
         )
-    elif "bf16" in types and sm is not None and sm < _FIRST_WITH_BF16:
+    elif "bf16" in types and sm is not None and sm < FIRST_WITH_BF16:
         yield Finding(
             "bf16-architecture",
-            f"bf16 needs a GPU of sm{_FIRST_WITH_BF16} or later, and this one is sm{sm}",
+            f"bf16 needs a GPU of sm{FIRST_WITH_BF16} or later, and this one is sm{sm}",
             candidates=[with_dtype(conv, "f16"), with_dtype(conv, "f32")],
         )
     elif conv.bias and conv.pass_ == "wgrad" and conv.dtype == "bf16":

@@ -33,9 +33,9 @@ def fix_from(group: list[Candidate], proof: str, context: Sequence[str] = ()) ->
     return Fix(fullest.summary, command, proof, fullest.changes_layer, fullest.cudnn_call, fullest.pytorch)
 
 
-def offer_untested(finding: Finding, failing: Sequence[Conv], sm: int | None) -> None:
+def offer_untested(finding: Finding, failing: Sequence[Conv], sm: int | None, context: Sequence[str] = ()) -> None:
     """Where nothing is run: the candidates that break no rule. A guess at an unknown cause is not offered."""
     groups = grouped(finding, failing, sm) if finding.code != "undetermined" else []
     sound = [group for group in groups if all(is_clear(candidate.conv, sm) for candidate in group)]
-    finding.fixes += [fix_from(group, "untested") for group in sound[:MOST_FIXES]]
+    finding.fixes += [fix_from(group, "untested", context) for group in sound[:MOST_FIXES]]
     finding.candidates = []

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cudnndiag.model.algorithms import algorithm_notes
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.evidence import Attempt, Environment, Shortage
+from cudnndiag.model.status import version_tuple
 from cudnndiag.rules import dtype, layout, numerics
 from cudnndiag.rules.obstacles import obstacles
 
@@ -29,6 +30,7 @@ def _doubt(conv: Conv, api: str, environment: Environment) -> str | None:
         return f"cuDNN {environment.cudnn_version} accepts the descriptors, but needs a GPU to say more (9.10 does not)"
     notes = algorithm_notes(conv.pass_, conv.algo) if conv.algo is not None else ()
     unusual = {
+        "the legacy API before cuDNN 9": version_tuple(environment.cudnn_version) < (9,),
         "the workspace that an algorithm needs": conv.workspace is not None or conv.workspace_limit is not None,
         "the sizes and memory of the FFT algorithms": "FFT" in notes,
         "every limit of the fused call": conv.activation is not None,

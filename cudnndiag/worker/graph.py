@@ -114,11 +114,15 @@ class GraphPlanner:
             | self._on_device(None, Attr.OPERATIONGRAPH_HANDLE),
         )
         if not conv.knobs:
-            yield from (offer for offer in self._ranked(graph) if conv.engine in (None, offer.id))
+            yield from (
+                offer
+                for offer in self._ranked(graph, every or conv.engine is not None)
+                if conv.engine in (None, offer.id)
+            )
         if conv.engine is not None:
             yield self._configured(graph, conv.engine, conv.knobs)
 
-    def _ranked(self, graph: c_void_p) -> Iterator[Offer]:
+    def _ranked(self, graph: c_void_p, all_at_once: bool) -> Iterator[Offer]:
         backend = self._backend
         for mode in (Heuristics.A, Heuristics.FALLBACK):
             heuristics = backend.make(
@@ -126,11 +130,17 @@ class GraphPlanner:
                 {Attr.ENGINEHEUR_OPERATION_GRAPH: descriptors(graph), Attr.ENGINEHEUR_MODE: (Type.HEUR_MODE, [mode])}
                 | self._on_device(Attr.ENGINEHEUR_DEVICEPROP, None),
             )
-            most = backend.count(heuristics, Attr.ENGINEHEUR_RESULTS, Type.BACKEND_DESCRIPTOR)
-            for config in backend.children(heuristics, Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG_DESCRIPTOR, most):
+            for config in self._results(heuristics, all_at_once):
                 (engine,) = backend.children(config, Attr.ENGINECFG_ENGINE, Kind.ENGINE_DESCRIPTOR, 1)
                 (number,) = backend.values(engine, Attr.ENGINE_GLOBAL_INDEX, Type.INT64)
                 yield Offer(number, self._knobs(config), self._notes(engine), partial(self._build, config))
+
+    def _results(self, heuristics: c_void_p, all_at_once: bool) -> Iterator[c_void_p]:
+        """cuDNN checks each result that it hands out, and the first one usually serves."""
+        results = partial(self._backend.children, heuristics, Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG_DESCRIPTOR)
+        if not all_at_once:
+            yield from results(1)
+        yield from results(self._backend.count(heuristics, Attr.ENGINEHEUR_RESULTS, Type.BACKEND_DESCRIPTOR))
 
     def _configured(self, graph: c_void_p, number: int, knobs: Knobs) -> Offer:
         backend = self._backend

@@ -173,3 +173,10 @@ def test_a_full_gpu_is_named_with_its_holder():
             assert "holds" in " ".join(report["findings"][0]["details"]), report["findings"][0]
     finally:
         gpu.release(held)
+
+
+def test_the_suite_of_a_hunt_reproduces_its_failures(tmp_path):
+    code, report = report_of(f"hunt {BAD_GRADIENT} --budget 15 --jobs 2 --cases 4", cwd=tmp_path)
+    assert (code, "cudnndiag-hunt.toml" in report["notices"][0]) == (1, True)
+    code, checked = report_of(f"check {tmp_path}/cudnndiag-hunt.toml")
+    assert (code, {case["verdict"] for case in checked["convolutions"]}) == (1, {"failed"})

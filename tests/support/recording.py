@@ -76,6 +76,8 @@ class ReplayingWorker:
     def close(self):
         pass
 
+    stop = close
+
 
 if __name__ == "__main__":
     answers = {}

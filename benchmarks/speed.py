@@ -1,0 +1,182 @@
+"""Times whole processes, each ratio side by side in one run: `python -m benchmarks.speed`. See docs/performance.md."""
+
+import argparse
+import compileall
+import ctypes
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cudnndiag
+from benchmarks import truth
+from cudnndiag.install import locate
+from cudnndiag.model.draw import draw
+from cudnndiag.model.suite import Layer, suite_text
+
+HERE = Path(__file__).parent
+TOOL = [sys.executable, "-m", "cudnndiag"]
+LAYER = ["conv", "--shape", "32,64,56,56", "--pad", "1", "--dtype", "f16"]
+LINE_LOOP = "import sys\nfor line in open(sys.argv[1]): pass"
+
+
+def once(words, codes=(0,)):
+    started = time.perf_counter()
+    done = subprocess.run(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    assert done.returncode in codes, (words, done.returncode, done.stderr)
+    return time.perf_counter() - started
+
+
+def side_by_side(repeats, *commands, codes=(0,)):
+    """The median of each, after a run that warms the caches, and in turns so that drift falls on all alike."""
+    rounds = [[once(words, codes) for words in commands] for _ in range(repeats + 1)]
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+def peak_megabytes(words):
+    """The peak resident memory of the process and that of its children, added up."""
+    peaks = {}
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            try:
+                children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+                for pid in (process.pid, *children):
+                    peaks[pid] = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+            except (OSError, IndexError):
+                pass
+            time.sleep(0.01)
+    return sum(peaks.values()) * 1024 / 1e6
+
+
+def row(name, measured, target, met):
+    print(f"{'ok  ' if met else 'MISS'} {name}: {measured} (target: {target})", flush=True)
+    return met
+
+
+def start_up(arguments):
+    for words in (["--help"], ["explain", "channel-mismatch"]):
+        (seconds,) = side_by_side(arguments.repeats, TOOL + words)
+        yield row(" ".join(words), f"{seconds:.2f} s", "0.2 s", seconds <= 0.2)
+    (seconds,) = side_by_side(arguments.repeats, [*TOOL, "doctor"], codes=(0, 3))
+    yield row("doctor", f"{seconds:.2f} s", "1.5 s without a GPU", seconds < 1.5 or has_gpu())
+
+
+def prediction(arguments):
+    if arguments.truth:
+        convs = [truth.conv_of(each["case"]) for each in truth.rows(arguments.truth / "random.jsonl.xz")]
+    else:
+        convs = [draw(0, number, (), {}) for number in range(3000)]
+    with tempfile.TemporaryDirectory() as folder:
+        suite = Path(folder, "suite.toml")
+        suite.write_text(suite_text(Layer(None, [conv]) for conv in convs))
+        words = [*TOOL, "check", suite, "--target", "h200", "--format", "json"]
+        seconds, memory = once(words, (0, 1, 3)), peak_megabytes(words)
+    yield row(
+        f"check --target h200, {len(convs)} cases",
+        f"{seconds:.1f} s, {memory:.0f} MB",
+        "30 s, 500 MB",
+        seconds <= 30 and memory < 500,
+    )
+
+
+def log(arguments):
+    if not arguments.log:
+        return
+    words = [*TOOL, "log", arguments.log]
+    ours, loop = side_by_side(arguments.repeats, words, [sys.executable, "-c", LINE_LOOP, arguments.log])
+    size = f"{arguments.log.stat().st_size / 1e6:.0f} MB"
+    yield row(
+        f"log, {size}", f"{ours:.2f} s, {ours / loop:.1f} times a line loop's {loop:.2f} s", "3 times", ours <= 3 * loop
+    )
+    with tempfile.NamedTemporaryFile() as longer:
+        for _ in range(10):
+            longer.write(arguments.log.read_bytes())
+        longer.flush()
+        plain, tenfold = peak_megabytes(words), peak_megabytes([*TOOL, "log", longer.name])
+    yield row(
+        "log's memory",
+        f"{plain:.0f} MB, and {tenfold:.0f} MB for ten times the log",
+        "150 MB, and the same",
+        tenfold < min(150, plain * 1.1),
+    )
+
+
+def has_gpu():
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def gpu(arguments):
+    if not has_gpu():
+        return
+    bare = [sys.executable, HERE / "bare_convolution.py", locate.default_copy(locate.interpreter(None)).library]
+    ours, floor = side_by_side(arguments.repeats, [*TOOL, *LAYER, "--pass", "fwd", "--algo", "1"], bare)
+    yield row(
+        "conv, pinned",
+        f"{ours:.2f} s, {ours / floor:.2f} times the bare script's {floor:.2f} s",
+        "2 times",
+        ours <= 2 * floor,
+    )
+    conv, check, torch = side_by_side(
+        arguments.repeats, TOOL + LAYER, [*TOOL, "check"], [sys.executable, HERE / "torch_layer.py"]
+    )
+    yield row(
+        "conv, defaults",
+        f"{conv:.2f} s, {torch / conv:.1f} times faster than PyTorch's {torch:.2f} s",
+        "5 times",
+        5 * conv <= torch,
+    )
+    passes = len(json.loads(subprocess.check_output([*TOOL, "check", "--format", "json"]))["convolutions"])
+    yield row(f"check, {passes} passes", f"{check:.2f} s", f"PyTorch's {torch:.2f} s", check <= torch and passes >= 100)
+    seconds = once([*TOOL, "conv", "--shape", "32,64,1024,1024", "--pad", "1", "--dtype", "f16"])
+    yield row("conv, 4.3 GB tensors, three passes", f"{seconds:.1f} s", "20 s", seconds <= 20)
+
+
+def faults(arguments):
+    """These need cuDNN 9.19.0 on Hopper."""
+    if not has_gpu():
+        return
+    gradient = {"shape": "3,128,28,28", "filter": "8,128,3,3", "pad": 1, "stride": 2, "dtype": "bf16", "pass": "wgrad"}
+    started = time.perf_counter()
+    report = cudnndiag.diagnose(cudnndiag.convolution(**gradient), every=True, minimize=45)
+    seconds = time.perf_counter() - started
+    before, after = (sum(each.elements for each in case.conv.tensors.values()) for case in report.convolutions)
+    yield row(
+        "--minimize",
+        f"{before / after:.0f} times smaller in {seconds:.0f} s",
+        "100 times in 60 s",
+        before >= 100 * after and seconds <= 60,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        words = [*TOOL, "hunt", "--format", "json", "--emit-suite", Path(folder, "found.toml")]
+        found = json.loads(subprocess.run(words, capture_output=True).stdout)
+        seconds = time.perf_counter() - started
+    wrong = [each["count"] for each in found["findings"] if each["code"] == "wrong-result"]
+    yield row(
+        "hunt",
+        f"{sum(wrong)} wrong results in {seconds:.0f} s; {found['summary']}",
+        "one in 120 s",
+        bool(wrong) and seconds <= 120,
+    )
+
+
+if __name__ == "__main__":
+    groups = {group.__name__: group for group in (start_up, prediction, log, gpu, faults)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; default: all that can run here")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--log", type=Path, help="an uncompressed cuDNN log")
+    parser.add_argument("--truth", type=Path, help="a folder with random.jsonl.xz, in place of drawn cases")
+    parsed = parser.parse_args()
+    # As an installed package has it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    compileall.compile_dir(Path(cudnndiag.__file__).parent, quiet=1)
+    results = [met for name in parsed.groups or groups for met in groups[name](parsed)]
+    sys.exit(0 if results and all(results) else 1)

@@ -1,0 +1,53 @@
+"""`cudnndiag check`."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from cudnndiag.cli import flags as shared
+from cudnndiag.cli import output
+
+
+@click.command("check", short_help="Run a suite of convolutions, for CI.")
+@click.argument("suite", required=False, type=click.Path(dir_okay=False))
+@shared.every
+@click.option(
+    "--baseline", type=click.Path(dir_okay=False), help="An earlier JSON report: fail only on what got worse."
+)
+@shared.machine(several=True)
+@shared.save_log
+@shared.report
+def command(suite: str | None, **flags: Any) -> int:
+    """Run and verify the convolutions of a TOML SUITE, or a built-in suite of real layers.
+
+    Where GITHUB_STEP_SUMMARY is set, a Markdown summary is added to that file.
+
+    \b
+    Examples:
+      cudnndiag check --format junit --output cudnn.xml
+      cudnndiag check layers.toml --target h200
+      cudnndiag check --all --cudnn old/lib --cudnn new/lib
+    """
+    from cudnndiag import api
+
+    output.check_destinations(flags, [suite, flags["baseline"]])
+    with output.progress_bar() as progress:
+        report = output.guarded(
+            lambda: api.check(
+                suite,
+                shared.all_settings(flags),
+                every=flags["every"],
+                baseline=flags["baseline"],
+                save_log=flags["save_log"],
+                progress=progress,
+            )
+        )
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(summary, "a", encoding="utf-8") as file:
+                file.write(report.render("markdown"))
+        except OSError as error:
+            print(f"cudnndiag: GITHUB_STEP_SUMMARY could not be written: {error.strerror}.", file=sys.stderr)
+    return output.deliver(report, flags)

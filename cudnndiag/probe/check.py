@@ -1,0 +1,150 @@
+"""Runs a suite in one session, and holds each case against what was expected of it."""
+
+import time
+from collections.abc import Sequence
+
+from cudnndiag.model.conv import Conv
+from cudnndiag.model.evidence import Case
+from cudnndiag.model.finding import Finding, merged
+from cudnndiag.model.report import Progress, Report, worst
+from cudnndiag.model.resources import DATA
+from cudnndiag.model.suite import Layer, load_suite
+from cudnndiag.model.tensor import LAYOUTS
+from cudnndiag.model.words import plural
+from cudnndiag.probe.examine import blamed, report_on
+from cudnndiag.probe.fixes import Prover
+from cudnndiag.probe.session import Session
+from cudnndiag.rules.baseline import Baseline
+from cudnndiag.rules.diagnose import findings_of
+from cudnndiag.rules.dtype import FIRST_WITH_BF16
+from cudnndiag.rules.offers import offer_untested
+
+# Tracing and proving cost many times a run, and of a thousand failures the first ones tell the story.
+_MOST_INVESTIGATED = 20
+
+
+def smoke_suite(sm: int | None) -> list[Layer]:
+    dtypes = ("f32", "f16", "bf16") if (sm or 0) >= FIRST_WITH_BF16 else ("f32", "f16")
+    return [
+        Layer(f"{layer.name}-{dtype}-{layout}", [conv.typed(dtype, "f32").laid_out(layout) for conv in layer.convs])
+        for layer in load_suite(DATA / "smoke.toml")
+        for dtype in dtypes
+        for layout in LAYOUTS
+    ]
+
+
+class _Run:
+    def __init__(self, session: Session, every: bool, baseline: Baseline | None, trace_all: bool) -> None:
+        self._session, self._every, self._baseline, self._trace_all = session, every, baseline, trace_all
+        self.cases: list[Case] = []
+        self.findings: list[Finding] = []
+        self._investigated = 0
+
+    def _case(self, conv: Conv, layer: Layer) -> Case:
+        started = time.monotonic()
+        case = self._session.run(conv, self._every, traced=self._trace_all)
+        surprise = (
+            case.verdict == "failed" and layer.expect == "ok" and not (self._baseline and self._baseline.excuses(case))
+        )
+        if surprise and not self._trace_all and not case.having("timeout") and self._investigated < _MOST_INVESTIGATED:
+            self._investigated += 1
+            traced = self._session.run(conv, self._every, timed=self._every, traced=True)
+            case = traced if traced.verdict == "failed" else case  # a failure that comes and goes is still one
+        case.name, case.expected, case.seconds = layer.name, layer.expect, time.monotonic() - started
+        return case
+
+    def add(self, layer: Layer) -> None:
+        own = [self._case(conv, layer) for conv in layer.convs]
+        first = len(self.cases)
+        self.cases += own
+        findings = findings_of(self.cases, self._session.environment, range(first, len(self.cases)))
+        if layer.expect == "ok":
+            for case in own:
+                case.as_expected = None if case.verdict == "undetermined" else case.verdict == "ok"
+        else:
+            findings += self._against_expectation(layer, own, findings, first)
+        for case in own:
+            case.in_baseline = bool(case.as_expected is False and self._baseline and self._baseline.excuses(case))
+        for finding in findings:
+            case = self.cases[finding.convolutions[0]]
+            foreseen = case.as_expected and (finding.severity == "error" or finding.code == layer.expect)
+            if foreseen or (case.in_baseline and finding.severity != "note"):
+                finding.severity = "note"
+                finding.details.append("This is as the suite expects." if foreseen else "The baseline has this too.")
+        self.findings += findings
+
+    def _against_expectation(self, layer: Layer, own: list[Case], findings: list[Finding], first: int) -> list[Finding]:
+        """A layer fails, or shows a code, if any of its passes does."""
+        verdict = worst(case.verdict for case in own)
+        met = verdict == "failed" if layer.expect == "failed" else any(each.code == layer.expect for each in findings)
+        # Expecting a warning does not excuse a failure of another kind.
+        if met and layer.expect != "failed" and verdict == "failed":
+            met = any(each.code == layer.expect and each.severity == "error" for each in findings)
+        for case in own:
+            case.as_expected = True if met else None if verdict == "undetermined" else False
+        if met or verdict == "undetermined":
+            return []
+        shown = next((each.code for each in findings if each.severity == "error"), "no failure")
+        wanted = "a failure" if layer.expect == "failed" else layer.expect
+        finding = Finding("unexpected-result", f"the suite expects {wanted}, but there is {shown}")
+        finding.convolutions = list(range(first, first + len(own)))
+        return [finding]
+
+
+def _outcome(case: Case) -> str:
+    return "ok" if case.as_expected or case.in_baseline else "undetermined" if case.as_expected is None else "failed"
+
+
+def run_suite(
+    session: Session,
+    layers: Sequence[Layer] | None,
+    every: bool,
+    baseline: Baseline | None,
+    progress: Progress,
+    trace_all: bool = False,
+) -> Report:
+    layers = layers or smoke_suite(session.environment.sm)
+    run = _Run(session, every, baseline, trace_all)
+    possible = not session.failure and (session.on_gpu or session.settings.target is not None)
+    interrupted, finished, findings = False, 0, None
+    try:
+        for layer in layers if possible else ():
+            progress(layer.name or "checking", finished, len(layers))
+            run.add(layer)
+            finished += 1
+        progress("trying fixes", finished, len(layers))
+        findings = merged(run.findings)
+        findings = blamed(findings, session)
+        Prover(session).prove([each for each in findings if each.severity == "error"][:_MOST_INVESTIGATED], run.cases)
+    except KeyboardInterrupt:
+        interrupted = True
+        session.worker.stop()
+    findings = merged(run.findings) if findings is None else findings
+    for finding in findings:
+        if finding.severity != "note" and not finding.fixes:
+            offer_untested(finding, [], session.environment.sm, session.settings.words())
+    cases = run.cases + [
+        Case(conv, name=layer.name, expected=layer.expect) for layer in layers[finished:] for conv in layer.convs
+    ]
+    report = report_on(session, cases, findings, worst(map(_outcome, cases)))
+    report.interrupted, report.every_attempt = interrupted, every
+    if not possible and not session.failure:
+        report.notices = [
+            "There is no NVIDIA driver. On a runner without a GPU, name one to predict for: --target h100."
+        ]
+        report.summary = "nothing was run"
+    report.summary = report.summary or _summary(cases, session.on_gpu, interrupted)
+    return report
+
+
+def _summary(cases: list[Case], executed: bool, interrupted: bool) -> str:
+    counts = {
+        "as expected": sum(bool(case.as_expected) for case in cases),
+        "not as expected": sum(_outcome(case) == "failed" for case in cases),
+        "no worse than the baseline": sum(case.in_baseline for case in cases),
+        "undetermined": sum(case.as_expected is None and bool(case.attempts) for case in cases),
+        "not run": sum(not case.attempts for case in cases),
+    }
+    tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    total = plural(len(cases), "convolution pass") + ("" if executed else ", by prediction")
+    return f"{'interrupted; ' * interrupted}of {total}: {tally}"

@@ -1,4 +1,4 @@
-"""What needs a device. Each test runs live on a GPU, and anywhere from a recording of an H100."""
+"""What needs a device. Each test runs live on a GPU, and anywhere from a recording."""
 
 import json
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from operator import length_hint
 
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.evidence import Case
@@ -11,6 +12,7 @@ from cudnndiag.model.resources import DATA
 from cudnndiag.model.suite import Layer, load_suite
 from cudnndiag.model.tensor import LAYOUTS
 from cudnndiag.model.words import plural
+from cudnndiag.probe.crew import crew, usual_jobs
 from cudnndiag.probe.examine import blamed, report_on
 from cudnndiag.probe.fixes import Prover
 from cudnndiag.probe.session import Session
@@ -40,24 +42,24 @@ class _Run:
         self.findings: list[Finding] = []
         self._investigated = 0
 
-    def _case(self, conv: Conv, layer: Layer) -> Case:
+    def case(self, session: Session, conv: Conv, layer: Layer) -> Case:
         started = time.monotonic()
-        case = self._session.run(conv, self._every, traced=self._trace_all)
+        case = session.run(conv, self._every, traced=self._trace_all)
         surprise = (
             case.verdict == "failed" and layer.expect == "ok" and not (self._baseline and self._baseline.excuses(case))
         )
         if surprise and not self._trace_all and not case.having("timeout") and self._investigated < _MOST_INVESTIGATED:
             self._investigated += 1
-            traced = self._session.run(conv, self._every, timed=self._every, traced=True)
+            traced = session.run(conv, self._every, timed=self._every, traced=True)
             case = traced if traced.verdict == "failed" else case  # a failure that comes and goes is still one
         case.name, case.expected, case.seconds = layer.name, layer.expect, time.monotonic() - started
         return case
 
-    def add(self, layer: Layer) -> None:
-        own = [self._case(conv, layer) for conv in layer.convs]
+    def judge(self, layer: Layer, own: list[Case]) -> None:
         first = len(self.cases)
         self.cases += own
-        findings = findings_of(self.cases, self._session.environment, range(first, len(self.cases)))
+        ran = [first + position for position, case in enumerate(own) if case.attempts]
+        findings = findings_of(self.cases, self._session.environment, ran)
         if layer.expect == "ok":
             for case in own:
                 case.as_expected = None if case.verdict == "undetermined" else case.verdict == "ok"
@@ -95,6 +97,27 @@ def _outcome(case: Case) -> str:
     return "ok" if case.as_expected or case.in_baseline else "undetermined" if case.as_expected is None else "failed"
 
 
+def _run_all(
+    run: _Run, session: Session, layers: Sequence[Layer], results: list[list[Case]], jobs: int, progress: Progress
+) -> bool:
+    """Fills `results` as it goes, and says whether it got to the end."""
+    places = [(row, column) for row, layer in enumerate(layers) for column in range(len(layer.convs))]
+    if jobs > 1:  # grouped layers are the ones that compile engines, and should not be left for last
+        places.sort(key=lambda place: layers[place[0]].convs[0].groups == 1)
+    waiting = iter(places)
+
+    def job(own: Session) -> None:
+        for row, column in waiting:  # one iterator, which the workers share
+            results[row][column] = run.case(own, layers[row].convs[column], layers[row])
+
+    try:
+        with crew(session, jobs) as workers:
+            workers.work(job, lambda: progress("checking", len(places) - length_hint(waiting), len(places)))
+    except KeyboardInterrupt:
+        return False
+    return True
+
+
 def run_suite(
     session: Session,
     layers: Sequence[Layer] | None,
@@ -103,29 +126,25 @@ def run_suite(
     progress: Progress,
     trace_all: bool = False,
 ) -> Report:
+    possible = not session.failure and (session.on_gpu or session.settings.target is not None)
+    jobs = usual_jobs(session) if layers is None and not trace_all else 1
     layers = layers or smoke_suite(session.environment.sm)
     run = _Run(session, every, baseline, trace_all)
-    possible = not session.failure and (session.on_gpu or session.settings.target is not None)
-    interrupted, finished, findings = False, 0, None
+    results = [[Case(conv, name=layer.name, expected=layer.expect) for conv in layer.convs] for layer in layers]
+    interrupted = possible and not _run_all(run, session, layers, results, jobs, progress)
+    for layer, own in zip(layers, results, strict=True):
+        run.judge(layer, own)
+    cases, findings = run.cases, merged(run.findings)
     try:
-        for layer in layers if possible else ():
-            progress(layer.name or "checking", finished, len(layers))
-            run.add(layer)
-            finished += 1
-        progress("trying fixes", finished, len(layers))
-        findings = merged(run.findings)
-        findings = blamed(findings, session)
-        Prover(session).prove([each for each in findings if each.severity == "error"][:_MOST_INVESTIGATED], run.cases)
+        if not interrupted:
+            findings = blamed(findings, session)
+            Prover(session).prove([each for each in findings if each.severity == "error"][:_MOST_INVESTIGATED], cases)
     except KeyboardInterrupt:
         interrupted = True
         session.worker.stop()
-    findings = merged(run.findings) if findings is None else findings
     for finding in findings:
         if finding.severity != "note" and not finding.fixes:
             offer_untested(finding, [], session.environment.sm, session.settings.words())
-    cases = run.cases + [
-        Case(conv, name=layer.name, expected=layer.expect) for layer in layers[finished:] for conv in layer.convs
-    ]
     report = report_on(session, cases, findings, worst(map(_outcome, cases)))
     report.interrupted, report.every_attempt = interrupted, every
     if not possible and not session.failure:

@@ -1,10 +1,7 @@
 """Searches for convolutions that cuDNN gets wrong: every engine on random cases, in several workers at once."""
 
-import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from threading import Lock
@@ -17,6 +14,7 @@ from cudnndiag.model.finding import Finding, merged
 from cudnndiag.model.report import Progress, Report, no_progress
 from cudnndiag.model.settings import Settings
 from cudnndiag.model.words import plural
+from cudnndiag.probe.crew import crew, usual_jobs
 from cudnndiag.probe.examine import blamed, report_on
 from cudnndiag.probe.fixes import Prover
 from cudnndiag.probe.minimize import Shrinker, add_result
@@ -27,9 +25,7 @@ from cudnndiag.rules.numerics import kind_of
 
 _SEARCH_SHARE = 0.7  # of the budget, once there is something to shrink in the rest
 _LEAST_SHRINK_SECONDS = 5.0
-_MOST_JOBS = 8
 _WORKSPACE_LIMIT = 1 << 30
-_MEMORY_PER_JOB = 3 << 30
 
 
 @dataclass
@@ -60,8 +56,6 @@ class _Hunt:
         return time.monotonic() - self.started
 
     def search(self, session: Session) -> None:
-        if session.failure:  # a further worker that found no memory; the others go on
-            return
         has_bf16 = (session.environment.sm or 0) >= FIRST_WITH_BF16
         while self.spent < self.seconds * (_SEARCH_SHARE if self.groups else 1):
             number = next(self.numbers)
@@ -87,24 +81,16 @@ class _Hunt:
                 ):
                     group.example = example
 
-    def shrink(self, session: Session, groups: list[_Group]) -> None:
-        for position, group in enumerate(groups):
-            seconds = max(self.seconds - self.spent, _LEAST_SHRINK_SECONDS) / (len(groups) - position)
-            group.shrinker = Shrinker(session, group.example, seconds, no_progress)
-            group.shrinker.shrink()
-
-
-def _default_jobs(session: Session) -> int:
-    """Compiling engines takes most of the time, and that is the CPU's work."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(_MOST_JOBS, cores, (session.environment.memory_free or 0) // _MEMORY_PER_JOB))
-
-
-def _await(futures: list[Future[None]], tick: Callable[[], None]) -> None:
-    while wait(futures, timeout=0.2).not_done:
-        tick()
-    for future in futures:
-        future.result()
+    def shrink(self, session: Session, jobs: int) -> None:
+        while True:
+            with self.lock:
+                waiting = [group for group in self.groups.values() if group.shrinker is None]
+                if not waiting:
+                    return
+                rounds = -(-len(waiting) // jobs)
+                seconds = max(self.seconds - self.spent, _LEAST_SHRINK_SECONDS) / rounds
+                shrinker = waiting[0].shrinker = Shrinker(session, waiting[0].example, seconds, no_progress)
+            shrinker.shrink()
 
 
 def hunt(
@@ -118,40 +104,24 @@ def hunt(
     progress: Progress = no_progress,
 ) -> Report:
     state = _Hunt(seed, near, fixed or {}, seconds, most_cases)
-    with ExitStack() as cleanup:
-        first = cleanup.enter_context(Session(settings))
-        if first.failure or not first.on_gpu:
-            report = report_on(first, [], [], "undetermined")
-            report.notices, report.summary = (
-                [],
-                report.summary or "there is no GPU, and only running shows wrong values",
-            )
+
+    def tick() -> None:
+        progress(f"{plural(state.cases, 'case')}, {plural(len(state.groups), 'kind')} of failure", state.spent, seconds)
+
+    with Session(settings) as session:
+        if session.failure or not session.on_gpu:
+            report = report_on(session, [], [], "undetermined")
+            report.notices = []
+            report.summary = report.summary or "there is no GPU, and only running shows wrong values"
             return report
-        sessions = [
-            first,
-            *(cleanup.enter_context(Session(settings)) for _ in range((jobs or _default_jobs(first)) - 1)),
-        ]
-        pool = cleanup.enter_context(ThreadPoolExecutor(len(sessions)))
-        for session in sessions:
-            cleanup.callback(session.worker.stop)  # before the pool waits for its threads
-
-        def tick() -> None:
-            progress(
-                f"{plural(state.cases, 'case')}, {plural(len(state.groups), 'kind')} of failure", state.spent, seconds
-            )
-
-        interrupted = False
+        size = jobs or usual_jobs(session)
         try:
-            _await([pool.submit(state.search, session) for session in sessions], tick)
-            usable = [session for session in sessions if not session.failure]
-            groups = list(state.groups.values())
-            _await([pool.submit(state.shrink, each, groups[at :: len(usable)]) for at, each in enumerate(usable)], tick)
+            with crew(session, size) as workers:
+                workers.work(state.search, tick)
+                workers.work(lambda each: state.shrink(each, size), tick)
         except KeyboardInterrupt:
-            interrupted = True
-            for session in sessions:
-                session.worker.stop()
-            pool.shutdown()
-        return _report(first, state, interrupted)
+            return _report(session, state, interrupted=True)
+        return _report(session, state, interrupted=False)
 
 
 def _report(session: Session, state: _Hunt, interrupted: bool) -> Report:

@@ -100,7 +100,7 @@ def _named(expected, part):
         name = row["case"]["name"]
         report = cudnndiag.diagnose(conv_of(row["case"]))
         leading = report.findings[0] if report.findings else None
-        wanted = expected.get(name, {"verdict": report.verdict, "category": None})
+        wanted = expected[name]
         proven = report.verdict != "failed" or any(fix.proof == "executed" for fix in leading.fixes)
         right = report.verdict == wanted["verdict"] and wanted["category"] in (None, leading and leading.category)
         print("ok  " if right and proven else "MISS", name, report.verdict, leading and leading.code, flush=True)
@@ -114,7 +114,8 @@ def _listed(work, *arguments):
 def named(arguments):
     """On a GPU: each named case's verdict, category and executed fix."""
     expected = json.loads((arguments.folder / "expected.json").read_text())
-    results = in_parallel(partial(_listed, _named, expected), rows(arguments.folder / "named.jsonl"), arguments.jobs)
+    labelled = [row for row in rows(arguments.folder / "named.jsonl") if row["case"]["name"] in expected]
+    results = in_parallel(partial(_listed, _named, expected), labelled, arguments.jobs)
     print(f"{sum(results)} of {len(results)} as expected")
     return all(results)
 

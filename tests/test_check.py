@@ -43,7 +43,7 @@ def suite(tmp_path):
 def test_the_built_in_suite():
     code, report = report_of("check --target h200")
     cases = report["convolutions"]
-    assert (code, report["findings"], len(cases)) == (0, [], 162)
+    assert (code, report["findings"], len(cases)) == (0, [], 153)
     assert {(case["dtype"], case["layout"], case["pass"]) for case in cases} == {
         (dtype, layout, pass_)
         for dtype in ("f32", "f16", "bf16")
@@ -73,6 +73,13 @@ def test_running_nothing_never_passes(command):
         (GOOD + 'expect = "failed"', "failed", "unexpected-result"),
         (INFERRED + 'expect = "groups-inferred"', "ok", "groups-inferred"),
         (INFERRED + 'expect = "groups-inferred"\ndtype = "i32"', "failed", "unsupported-type"),
+        (
+            GOOD.replace("f16", "i8").replace("3, ", "4, ")
+            + 'layout = "nhwc"\n'
+            + 'scale-type = "f64"\nexpect = "int8-rules"',
+            "failed",
+            "int8-rules",
+        ),
         (GOOD + "api = 'legacy'\nworkspace = 0", "undetermined", "not-predicted"),
     ],
 )
@@ -105,6 +112,12 @@ def test_a_baseline_excuses_only_what_it_has(suite):
     assert check(suite(GOOD + BAD + BAD.replace("[4, 3", "[4, 5")), H200, baseline=old).verdict == "failed"
     with pytest.raises(InputError, match="is no report"):
         check(suite(GOOD), H200, baseline=suite("[]", "other.json"))
+
+
+def test_a_baseline_does_not_excuse_another_failure(suite):
+    layer = suite("[[conv]]\nshape = [2, 8, 9, 9]\ndtype = 'bf16'\nscale-type = 'f64'")
+    old = suite(check(layer, H200).render("json"), "old.json")
+    assert [check(layer, Settings(target=name), baseline=old).verdict for name in ("h100", "sm75")] == ["ok", "failed"]
 
 
 def test_two_versions(suite):

@@ -70,13 +70,19 @@ def test_one_finding_states_the_rule_in_the_users_numbers(h200, flags, words):
 )
 def test_sizes_in_another_order(h200, flags, fixed):
     report = examine(h200, convs_of(flags))
-    assert codes(report)[-1] == "shape-order"
-    assert fixed in report.findings[-1].fixes[0].command
+    position = 0 if "48,64,6" not in flags else -1  # the cause for an image, or else a hint
+    assert codes(report)[position] == "shape-order"
+    assert fixed in report.findings[position].fixes[0].command
 
 
 def test_a_fix_mends_every_fault_at_once(h200):
     report = examine(h200, convs_of("--shape 2,8,9,9 --filter 4,3,3,3 --stride 0 --dtype f16 --filter-dtype f32"))
     assert examine(h200, convs_of(report.findings[0].fixes[0].command)).verdict == "ok"
+
+
+def test_an_engine_of_another_architecture_is_not_blamed_on_the_installation():
+    report = diagnose(convs_of("--shape 8,64,32,32 --pass fwd --engine 70"), Settings(target="sm80"))
+    assert codes(report) == ["engine-unavailable"]
 
 
 def test_fixes_that_keep_the_result_come_first(h200):

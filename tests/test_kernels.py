@@ -151,6 +151,15 @@ def test_on_a_3x3_filter_unmarked_rounding_is_told_from_a_fault(device, everywhe
         assert run.inspect().damaged == damaged
 
 
+@pytest.mark.parametrize("flags", ["--alpha 0.5", "--alpha 0.3", "--alpha 2 --dtype bf16"])
+def test_a_lost_term_is_no_rounding_whatever_alpha_is(device, flags):
+    conv = conv_of(f"--shape 2,64,7,8 --pass fwd {flags}")
+    with armed(device, conv) as run:
+        run.values += conv.alpha
+        run.write()
+        assert run.inspect().wrong == run.values.size
+
+
 @pytest.mark.parametrize(("dtype", "largest"), [("bf16", 256), ("i8", 127), ("f16", 2048)])
 def test_long_sums_stay_representable_and_informative(device, dtype, largest):
     with armed(device, conv_of(f"--shape 8,2,128,128 --filter 8,2,3,3 --pass wgrad --dtype {dtype}")) as run:

@@ -221,3 +221,55 @@ def test_the_suite_holds_what_was_found(tmp_path):
     assert sorted((list(conv.x), conv.pass_) for conv in convs) == sorted(
         (each["x"], each["pass"]) for each in report["convolutions"]
     )
+
+
+@pytest.mark.parametrize(
+    ("ending", "verdict"),
+    [
+        ("Segmentation fault (core dumped)", "undetermined"),
+        ("RuntimeError: Expected canUse32BitIndexMath(input) to be true", "undetermined"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAI", "undetermined"),
+        ("CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access was encountered", "failed"),
+        ("InternalError: cuDNN launch failure : input shape ([8,16,9,9])", "failed"),
+        ("E! CuDNN (v90100) function cudnnConvolutionForward() called:\ne!  Info: Trace", "failed"),
+    ],
+)
+def test_nothing_harmless_hides_an_error(ending, verdict):
+    for harmless in (
+        execution(),
+        "Unable to register cuDNN factory\n",
+        (PASTES / "pytorch-plan-failed-harmless.txt").read_text(),
+    ):
+        assert diagnose_log(text=harmless + ending).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        (
+            'OSError: [WinError 126] Error loading "D:\\torch\\lib\\cudnn_cnn_infer64_8.dll" or one of',
+            "missing-library",
+        ),
+        ("Could not load dynamic library 'cudnn64_8.dll'; dlerror: not found", "missing-library"),
+        ("Found cuDNN version 8500, but JAX was built against version 8904, which is newer", "framework-mismatch"),
+        ("libtorch_cuda.so: undefined symbol: cudnnGetLibConfig, version libcudnn.so.9", "framework-mismatch"),
+        ("cuDNN version 91900 is not compatible with devices with SM < 7.5.", "unsupported-gpu"),
+        (
+            "Original error: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4294967296 bytes",
+            "out-of-memory",
+        ),
+        (
+            "Check failed: status == CUDNN_STATUS_SUCCESS (3 vs. 0)batch_descriptor: {count: 0 feature_map_count: 8 "
+            "spatial: 9 9  value_min: 0.000000 value_max: 0.000000 layout: BatchDepthYX}",
+            "nonpositive-size",
+        ),
+    ],
+)
+def test_other_wordings(text, code):
+    assert codes(diagnose_log(text=text)) == [code]
+
+
+def test_a_slice_of_a_healthy_log_shows_no_failure():
+    text = log_text("two-processes-one-file") + log_text("healthy-f16")
+    for start in range(0, len(text), 9973):
+        assert diagnose_log(text=text[start : start + 6000]).verdict != "failed", start

@@ -97,7 +97,7 @@ def test_junit_is_never_green_for_a_verdict_that_is_not_ok(verdict, tag):
         ("GPU=0 ; hostname=node-7 ; file", "GPU=0 ; hostname=<host> ; file"),
         ("GPU-1a2b3c4d-0000-1111-2222-333344445555", "GPU-<serial>"),
         ("/scratch/graph/env on box-17.lan, by graph@box-17", "/scratch/<user>/env on <host>.lan, by <user>@<host>"),
-        ("the graph API; /opt/home/x", "the graph API; /opt/home/x"),
+        ("the graph API; someone@elsewhere:/data/home/x", "the graph API; <user>@<host>:/data/home/<user>"),
     ],
 )
 def test_what_names_a_person_or_machine_is_left_out(monkeypatch, text, shown):

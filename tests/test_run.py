@@ -125,4 +125,34 @@ def test_a_backlog_is_dropped_but_not_its_end(tmp_path, monkeypatch):
     spool.Spool(tmp_path / "log", watched.observed).finish()
     report = json.loads(report_from(watched.observed).render("json"))
     assert report["convolutions"][-1]["x"][0] == 7
-    assert "parts were skipped" in report["notices"][0]
+    assert (report["verdict"], "parts were skipped" in report["notices"][0]) == ("undetermined", True)
+
+
+def test_a_signal_to_the_whole_group_arrives_once():
+    script = (
+        "import signal, time; seen = []; signal.signal(signal.SIGTERM, lambda *_: seen.append(1)); time.sleep(0.3);"
+        "print(flush=True); time.sleep(1.5); exit(40 + len(seen))"
+    )
+    with subprocess.Popen(
+        [*COMMAND, *python(script)], stdout=subprocess.PIPE, env=ENVIRONMENT, start_new_session=True
+    ) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGTERM)
+        process.stdout.read()
+    assert process.returncode == 41
+
+
+def test_lines_keep_their_order_and_a_background_process_its_output():
+    script = "for n in 0 2 4; do echo $n; echo $((n + 1)) >&2; done; (sleep 3; echo late) &"
+    done = subprocess.run(
+        [*COMMAND, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=ENVIRONMENT
+    )
+    assert done.stdout.startswith(b"0\n1\n2\n3\n4\n5\n")
+    assert b"late\n" in done.stdout
+
+
+def test_an_error_that_the_program_survived_is_a_warning():
+    code, report = report_of(
+        python(f"print({execution()!r}); print('CUDA out of memory, CUDNN_STATUS_BAD_PARAM; retrying')")
+    )
+    assert (code, codes(report)[0]) == (0, "survived-error")

@@ -27,7 +27,8 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     """Run PROGRAM with cuDNN's logging on, diagnose the logs with its output, and replay what failed.
 
     Input, output and signals pass through, and so does an exit code other than 0. With --format json or junit and no
-    --output, the program's standard output goes to standard error.
+    --output, the program's standard output goes to standard error. The logs take about 128 MB of disk at most for
+    each running process, unless --save-log keeps them.
 
     \b
     Example:

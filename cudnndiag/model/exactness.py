@@ -17,6 +17,7 @@ _ROLES = ("x", "w", "y", "z", "bias")
 _TRANSFORM_SHARE = {"f64": 1e-6, "bf16": 0.2}
 _USUAL_TRANSFORM_SHARE = 0.05  # f32 too, since its transforms may run in TF32
 _SCALING_STEPS = 8
+_POWERS_OF_TWO = (0, *(2.0**exponent for exponent in range(-4, 5)))
 
 
 def input_density(conv: Conv) -> float:
@@ -36,7 +37,9 @@ def tolerance(conv: Conv, notes: Collection[str], peak: float) -> float:
     allowed = 0.0
     if "FFT" in notes or "WINOGRAD" in notes:
         allowed = peak * transform_share(conv.dtype)
-    if abs(conv.alpha) not in (0, 1) or abs(conv.beta) not in (0, 1):
+    # A small power of two only moves the exponent, as long as nothing is added to the product.
+    alone = not (conv.beta or conv.bias or DTYPES[result].integer)
+    if abs(conv.alpha) not in (_POWERS_OF_TWO if alone else (0, 1)) or abs(conv.beta) not in (0, 1):
         if DTYPES[result].integer:
             return max(allowed, 1.0)
         converts = conv.math == "allow-conversion"
@@ -50,12 +53,11 @@ def tolerance(conv: Conv, notes: Collection[str], peak: float) -> float:
 def looks_rounded(conv: Conv, wrong: int, fractional: int, max_error: float) -> bool:
     """Whether errors are those of a Winograd engine that cuDNN does not mark as one, as with wgrad engine 17.
 
-    A term that is lost or misplaced moves a sum by a whole number. Rounding moves it by a fraction, and where that
-    fraction is large, it moves many.
+    Rounding moves a sum by a fraction of a term, and where that fraction is large, it moves many.
     """
     suits_winograd = set(conv.kernel) - {1} in ({3}, {5}) and max(conv.stride + conv.dilation) == 1
     widespread = wrong * 100 >= conv.tensor(RESULTS[conv.pass_]).elements
-    return suits_winograd and 2 * fractional > wrong and (max_error < 0.25 or widespread)
+    return suits_winograd and 2 * fractional > wrong and (max_error < abs(conv.alpha) / 4 or widespread)
 
 
 def informative(nonzero: int, elements: int) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cudnndiag.model.command import shell_path
+from cudnndiag.model.errors import InputError
 
 DEFAULT_TIMEOUT = 120.0
 
@@ -17,6 +18,12 @@ class Settings:
     device: int = 0
     target: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout < 1e6 or self.device < 0:
+            raise InputError(
+                f"the timeout must be above 0 and the device at least 0, not {self.timeout} and {self.device}."
+            )
 
     def words(self) -> list[str]:
         """The flags that a printed command needs to meet the same cuDNN and GPU."""

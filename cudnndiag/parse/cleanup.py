@@ -28,7 +28,7 @@ _PREFIX = re.compile(
 _MOST_PREFIXES = 12
 _SIGNS = (
     "cudnn", "cuda", "engine", "dnn library", "dima", "convolution", "convdims", "weight", "torch.nn", "cublas",
-    "algorithm", "descriptor",
+    "algorithm", "descriptor", "out of memory", "oom when", "dnn impl",
 )  # fmt: skip
 _DIGITS = str.maketrans("123456789", "0" * 9)
 _USUAL_WIDTHS = (72, 76, 78, 79, 80, 100, 120, 132)

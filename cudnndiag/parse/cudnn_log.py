@@ -203,7 +203,11 @@ class LogReader:
             "crashed" if crashed else "refused",
             subject.arguments.id if subject else None,
             record.version,
-            cause.status if cause and (call == tracebacks.NO_ENGINE or "SUBLIBRARY" in cause.status) else status,
+            cause.status
+            if cause and (call == tracebacks.NO_ENGINE or "SUBLIBRARY" in cause.status)
+            else None
+            if status == SUCCESS
+            else status,
             None if call == UNKNOWN_CALL else call,
             cause and cause.reason,
             knobs=subject.arguments.knobs if subject else (),

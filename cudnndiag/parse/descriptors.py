@@ -136,8 +136,9 @@ def _legacy(record: Record) -> Arguments:
     first, second, *_ = *tensors, Seen(), Seen()
     internal = record.function == "cudnnBackendExecuteInternal"
     x, y = (second, first) if pass_ == "dgrad" and not internal else (first, second)
-    if record.function == UNKNOWN_CALL and len(tensors) < 2:
-        x = y = Seen()  # with the record's start cut off, the order tells nothing
+    if record.function == UNKNOWN_CALL:  # with the record's start cut off, the order tells nothing
+        named = {each.name.removeprefix("d"): _tensor(each.fields) for each in of_type["Tensor"]}
+        x, y = (named["xDesc"], named["yDesc"]) if {"xDesc", "yDesc"} <= named.keys() else (Seen(), Seen())
     settings = _settings(of_type["Convolution"][0].fields) if of_type["Convolution"] else {}
     activation, remark = None, None
     if of_type["Activation"]:

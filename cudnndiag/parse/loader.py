@@ -15,6 +15,14 @@ _NOT_LOADED = re.compile(rf"Could not load library ({_LIBRARY})\. Error( code \d
 _NO_SYMBOL = re.compile(r"(?:Cannot|Could not) load symbol (\w{1,80})(?: from (" + _LIBRARY + "))?")
 
 
+_BY_FRAMEWORK = re.compile(
+    r"(?:Error loading \"[^\"]{0,400}?|Could not load dynamic library '|dynamic library \()"
+    r"((?:lib)?cudnn[\w.]{0,60}\.(?:dll|so[.\d]*))"
+    r"|Cannot load (cudnn) shared library"
+)
+_TOO_OLD = re.compile(r"undefined symbol: (cudnn\w{1,80})|(libcudnn[\w.]{1,40}): version [`']?[\w.]{1,40}'? not found")
+
+
 def loader_failure(text: str) -> Finding | None:
     """What the loader's or the dispatcher's own words say, in anything that a process printed."""
     if match := _UNDEFINED.search(text):
@@ -34,4 +42,10 @@ def loader_failure(text: str) -> Finding | None:
         if match[1].startswith("cublas"):
             return Finding("missing-dependency", f"cuDNN could not load cuBLASLt, which it needs for {match[1]}")
         return Finding("missing-library", f"the part of cuDNN that holds {match[1]} did not load")
+    if match := _BY_FRAMEWORK.search(text):
+        details = ["Either it is missing, or a library that it needs is."]
+        return Finding("missing-library", f"the framework could not load {match[1] or 'cuDNN'}", details)
+    if match := _TOO_OLD.search(text):
+        lacks = f"lacks {match[1]}" if match[1] else f"is another {match[2]} than the framework was linked with"
+        return Finding("framework-mismatch", f"the cuDNN that was loaded {lacks}")
     return None

@@ -69,6 +69,7 @@ class Observed:
     moment: int = 0
     records: int = 0
     dropped: int = 0
+    unread_error: str | None = None  # the last line that shows an error of any kind
     incomplete: bool = False  # reading stopped before the end
     null_gpu: bool = False
     has_arguments: bool = False

@@ -62,6 +62,8 @@ def status_of(record: Record, context: Context) -> str:
 
 def recovered(record: Record, context: Context) -> bool:
     status = status_of(record, context)
+    if record.level == "E" and not record.frames and not context.returned:
+        return False  # cut off before its first line
     if context.returned or status == SUCCESS:
         return status == SUCCESS
     reasons = [frame.reason for frame in record.frames if frame.status != SUCCESS]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from operator import length_hint
 
 from cudnndiag.model.conv import Conv
-from cudnndiag.model.evidence import Case
+from cudnndiag.model.evidence import FAULTS, Case
 from cudnndiag.model.finding import Finding, merged
 from cudnndiag.model.report import Progress, Report, worst
 from cudnndiag.model.resources import DATA
@@ -23,6 +23,9 @@ from cudnndiag.rules.offers import offer_untested
 
 # Tracing and proving cost many times a run, and of a thousand failures the first ones tell the story.
 _MOST_INVESTIGATED = 20
+# Each variant of a depthwise layer makes cuDNN compile up to three engines, at a second each.
+_DEPTHWISE_LAYOUTS = {"f32": "nchw", "f16": "nhwc", "bf16": "nchw"}
+_MOST_JOBS = 6  # one for each of those engines
 
 
 def smoke_suite(sm: int | None) -> list[Layer]:
@@ -32,6 +35,7 @@ def smoke_suite(sm: int | None) -> list[Layer]:
         for layer in load_suite(DATA / "smoke.toml")
         for dtype in dtypes
         for layout in LAYOUTS
+        if layer.convs[0].groups == 1 or layout == _DEPTHWISE_LAYOUTS[dtype]
     ]
 
 
@@ -82,6 +86,10 @@ class _Run:
         # Expecting a warning does not excuse a failure of another kind.
         if met and layer.expect != "failed" and verdict == "failed":
             met = any(each.code == layer.expect and each.severity == "error" for each in findings)
+        # Wrong values, a crash or a hang are excused only by their own code, and a hang not even by "failed".
+        for position, case in enumerate(own, start=first):
+            named = any(each.code == layer.expect and position in each.convolutions for each in findings)
+            met = met and (named or not case.having(*(("timeout",) if layer.expect == "failed" else FAULTS)))
         for case in own:
             case.as_expected = True if met else None if verdict == "undetermined" else False
         if met or verdict == "undetermined":
@@ -127,7 +135,7 @@ def run_suite(
     trace_all: bool = False,
 ) -> Report:
     possible = not session.failure and (session.on_gpu or session.settings.target is not None)
-    jobs = usual_jobs(session) if layers is None and not trace_all else 1
+    jobs = min(usual_jobs(session), _MOST_JOBS) if layers is None and not trace_all else 1
     layers = layers or smoke_suite(session.environment.sm)
     run = _Run(session, every, baseline, trace_all)
     results = [[Case(conv, name=layer.name, expected=layer.expect) for conv in layer.convs] for layer in layers]

@@ -12,7 +12,7 @@ from cudnndiag.model.finding import Candidate, Finding, Fix
 from cudnndiag.model.words import size
 from cudnndiag.probe.session import Session
 from cudnndiag.rules import algo
-from cudnndiag.rules.changes import with_attempt, with_dtype, with_other_layout
+from cudnndiag.rules.changes import with_api, with_attempt, with_dtype, with_other_layout
 from cudnndiag.rules.numerics import ENGINE_FAULTS
 from cudnndiag.rules.obstacles import single_changes
 from cudnndiag.rules.offers import MOST_FIXES, fix_from, grouped
@@ -70,6 +70,8 @@ class Prover:
                 each for conv in convs for each in single_changes(conv, session.environment.sm)
             ]
             self._offer(finding, convs, 1)
+            if not finding.fixes:
+                finding.details.append("No fix is offered, since none that was tried ran: there may be a second fault.")
 
     def _offer(self, finding: Finding, convs: list[Conv], most: int) -> None:
         for group in grouped(finding, convs, self._session.environment.sm):
@@ -122,9 +124,15 @@ class Prover:
         best = min((each for each in right if each.id != bad.id), key=lambda each: each.time_ms or 0, default=None)
         if best is None:
             unpinned = conv.unpinned()
-            finding.details.append("No other algorithm or engine gives the right values here.")
+            if already or self._trial(conv.through(bad.api), every=True).attempts:  # or else the time had run out
+                finding.details.append(f"Nothing else in the {bad.api} API is seen to give the right values here.")
             types = dict.fromkeys((conv.dtype, conv.w_dtype, "f32"))
-            finding.candidates = [with_other_layout(unpinned), *(with_dtype(unpinned, name) for name in types)]
+            other_api = with_api(conv, "graph" if bad.api == "legacy" else "legacy")
+            finding.candidates = [
+                other_api,
+                with_other_layout(unpinned),
+                *(with_dtype(unpinned, name) for name in types),
+            ]
             return
         cost = f"{best.time_ms:.3g} ms and {size(best.workspace or 0)} of workspace"
         if bad.time_ms:

@@ -25,6 +25,7 @@ from cudnndiag.rules.numerics import kind_of
 
 _SEARCH_SHARE = 0.7  # of the budget, once there is something to shrink in the rest
 _LEAST_SHRINK_SECONDS = 5.0
+_PROOF_SECONDS = 15.0
 _WORKSPACE_LIMIT = 1 << 30
 
 
@@ -128,8 +129,12 @@ def _report(session: Session, state: _Hunt, interrupted: bool) -> Report:
     groups = [state.groups[key] for key in sorted(state.groups, key=str)]
     cases = [group.example for group in groups]
     findings: list[Finding] = findings_of(cases, session.environment)
-    if not interrupted:
-        Prover(session).prove(findings, cases)
+    try:
+        if not interrupted:
+            Prover(session, _PROOF_SECONDS).prove(findings, cases)
+    except KeyboardInterrupt:
+        interrupted = True
+        session.worker.stop()
     verdict = "failed" if groups else "ok" if state.verified and not interrupted else "undetermined"
     report = report_on(session, cases, findings, verdict)
     for index, group in enumerate(groups):

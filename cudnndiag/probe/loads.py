@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cudnndiag.probe.child import Child, Event
+from cudnndiag.probe.worker import LEAST_START_SECONDS
 
 
 class Loader:
     def __init__(self, folder: Path, timeout: float) -> None:
-        self._folder, self._timeout = folder, timeout
+        self._folder, self._timeout = folder, max(timeout, LEAST_START_SECONDS)
         self._child = Child(folder, "loads", "loadcheck")
         self._succeeded: list[Event] = []
 

@@ -69,8 +69,9 @@ class Shrinker:
                 while sum(self._lower(size, exact) for size in simplify.sizes(self._conv)):
                     pass
             self.finished = True
-            for other in simplify.swapped(self._conv).values():
-                self._run(other)
+            if not any(attempt.shortage for attempt in self.smallest.attempts):  # a wider type lacks memory too
+                for other in simplify.swapped(self._conv).values():
+                    self._run(other)
         except _OutOfTimeError:
             pass
 
@@ -98,7 +99,10 @@ class Shrinker:
             value = size.get(conv)
             if value > size.simplest and self._recurs.get(size.set(conv, value - 1)) is False:
                 edges.append(f"{size.name} {value}")
-            elif value == size.simplest != originals.get(size.name, value):
+            # Of two channel counts that must agree, one can shrink to 1 and still be half of the fault.
+            elif value == size.simplest != originals.get(size.name, value) and (
+                conv.well_formed or "channels" not in size.name
+            ):
                 needless.append(size.name)
         needed = [name for name, other in simplify.plainer(conv).items() if self._recurs.get(other) is False]
         for name, other in simplify.swapped(conv).items():

@@ -13,7 +13,7 @@ from pathlib import Path
 from cudnndiag.model.errors import InputError
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
+_WITNESS_SECONDS = 0.1
 _PIECE = 1 << 16
 _LAST_WORDS_SECONDS = 1.0
 
@@ -34,19 +34,19 @@ def _channel(destination: int) -> tuple[int, int]:
 class _Tee(threading.Thread):
     def __init__(self, source: int, destination: int, spool: Path) -> None:
         super().__init__(daemon=True)
-        self._source, self._destination = source, destination
+        self.source, self.destination = source, destination
         self._spool = spool.open("wb", buffering=0)
         self.writing = False
 
     def run(self) -> None:
         # An error is a terminal's way to end, or a closed destination. Closing passes the latter on to the program.
-        with suppress(OSError), self._spool, open(self._source, "rb", buffering=0) as source:
+        with suppress(OSError), self._spool, open(self.source, "rb", buffering=0) as source:
             while data := source.read(_PIECE):
                 self.writing = True
                 with suppress(OSError):  # a full disk must not stop the program's output
                     self._spool.write(data)
                 while data:
-                    data = data[os.write(self._destination, data) :]
+                    data = data[os.write(self.destination, data) :]
                 self.writing = False
         self.writing = False
 
@@ -55,13 +55,16 @@ class Program:
     def __init__(self, words: Sequence[str], variables: Mapping[str, str], folder: Path, output_to: int) -> None:
         """What it prints is also written to output.1 and output.2 in `folder`."""
         self._tees, ends = [], []
-        for number, destination in ((1, output_to), (2, 2)):
+        self._folder = folder
+        # One channel where both lead to the same place, or their lines would change order.
+        shared = os.path.sameopenfile(output_to, 2)
+        for number, destination in [(1, output_to), (2, 2)][: 1 if shared else 2]:
             ours, theirs = _channel(destination)
             self._tees.append(_Tee(ours, destination, folder / f"output.{number}"))
             ends.append(theirs)
         try:
             # Descriptors that we inherited, such as make's job server, are the program's too.
-            self._process = subprocess.Popen(words, stdout=ends[0], stderr=ends[1], env=variables, close_fds=False)
+            self._process = subprocess.Popen(words, stdout=ends[0], stderr=ends[-1], env=variables, close_fds=False)
         except OSError as error:
             hint = " Name its interpreter, as in `-- python train.py`." if error.errno != errno.ENOENT else ""
             raise InputError(f"{words[0]} cannot be run: {error.strerror}.{hint}") from None
@@ -83,13 +86,17 @@ class Program:
             tee.join(_LAST_WORDS_SECONDS)
             while tee.is_alive() and tee.writing:
                 tee.join(_LAST_WORDS_SECONDS)
+            if tee.is_alive():  # without a reader, that process would die of its next write
+                with suppress(OSError):
+                    subprocess.Popen(["cat"], stdin=tee.source, stdout=tee.destination, stderr=subprocess.DEVNULL)
         return code
 
     @contextmanager
     def receiving_signals(self) -> Iterator[None]:
+        witness = _Witness(self._folder)
+
         def forward(number: int, frame: object) -> None:
-            # A terminal sends the keyboard's signals to the program itself.
-            if not (signal.Signals(number).name in _FROM_KEYBOARD and _in_foreground()):
+            if not witness.saw(number):
                 self._process.send_signal(number)
 
         numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
@@ -99,11 +106,37 @@ class Program:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+            witness.dismiss()
 
 
-def _in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
-    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+class _Witness:
+    """A signal to the whole process group, as from Ctrl-C or a CI system, has reached the program already.
+
+    Sending it again could interrupt the program's handler. An idle process in the group shows which kind it was.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder  # where a core file would be removed
+        self._summon()
+
+    def _summon(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        with suppress(OSError):
+            self._process = subprocess.Popen(
+                ["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, cwd=self._folder
+            )
+
+    def saw(self, number: int) -> bool:
+        if self._process is None:
+            return number == signal.SIGINT  # as on Windows, whose console sends it to every process
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_WITNESS_SECONDS)
+        seen = self._process.returncode == -number
+        self.dismiss()
+        self._summon()
+        return seen
+
+    def dismiss(self) -> None:
+        if self._process:
+            with self._process:
+                self._process.kill()

@@ -95,9 +95,12 @@ class Session:
             self.environment.libraries = self.worker.ask("libraries").get("libraries", self.environment.libraries)
 
     def save_trace(self, path: str | PathLike[str] | None, append: bool = False) -> None:
-        if path is not None:
-            with open(path, "ab" if append else "wb") as destination:
-                self.worker.save_trace(destination)
+        try:
+            if path is not None:
+                with open(path, "ab" if append else "wb") as destination:
+                    self.worker.save_trace(destination)
+        except OSError as error:
+            raise InputError(f"the log cannot be saved as {path}: {error.strerror}.") from None
 
     def run(self, conv: Conv, every: bool = False, timed: bool = False, traced: bool = False) -> Case:
         case = Case(conv)

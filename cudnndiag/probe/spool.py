@@ -4,7 +4,6 @@ The program writes to ordinary files and never waits for us. If it gets too far 
 """
 
 import ctypes
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from cudnndiag.parse.source import CHUNK, decoder
 
 MOST_BACKLOG = 128 << 20  # for each file
 _RELEASE_STEP = 4 << 20
+_LEAST_RELEASE = 1 << 14  # what an idle process's file may keep
 _KEPT_ON_DROP = 8 << 20  # the newest part is where a failure would be
 _PUNCH_HOLE_KEEP_SIZE = 0x03
 
@@ -31,39 +31,41 @@ def _punch(descriptor: int, length: int) -> bool:
 
 class Spool:
     def __init__(self, path: Path, observed: Observed, copy: BinaryIO | None = None) -> None:
-        self._file = path.open("r+b", buffering=0)
+        self._path = path
         self._observed, self._copy = observed, copy
         self._stream: Stream | None = Stream(observed, path.name)
         self._decoder = decoder()
         self._read = self._released = 0
         self._uncopied = b""
 
-    def _size(self) -> int:
-        return os.fstat(self._file.fileno()).st_size
-
     def advance(self) -> bool:
         """Takes one step, and says whether there was anything to read."""
-        size = self._size()
-        if size - self._read > MOST_BACKLOG:
-            self._observed.notices["The program logged faster than it could be read, so parts were skipped."] = None
-            self._read = size - min(_KEPT_ON_DROP, MOST_BACKLOG // 2)
-            self._feed(b"\n\n")
-        self._file.seek(self._read)
-        data = self._file.read(CHUNK)
-        self._read += len(data)
-        self._feed(data)
-        if self._read - self._released >= _RELEASE_STEP:
-            self._release()
+        size = self._path.stat().st_size
+        if size <= self._read <= self._released + _LEAST_RELEASE:
+            return False
+        # Opened for each step, since a launcher can start more processes than we may have open files.
+        with self._path.open("r+b", buffering=0) as file:
+            if size - self._read > MOST_BACKLOG:
+                self._observed.notices["The program logged faster than it could be read, so parts were skipped."] = None
+                self._observed.incomplete = True
+                self._read = size - min(_KEPT_ON_DROP, MOST_BACKLOG // 2)
+                self._feed(b"\n\n")
+            file.seek(self._read)
+            data = file.read(CHUNK)
+            self._read += len(data)
+            self._feed(data)
+            if not data or self._read - self._released >= _RELEASE_STEP:
+                self._release(file)
         return bool(data)
 
-    def _release(self) -> None:
-        if _punch(self._file.fileno(), self._read):
+    def _release(self, file: BinaryIO) -> None:
+        if _punch(file.fileno(), self._read):
             self._released = self._read
         elif self._read - self._released >= MOST_BACKLOG // 2:
             # Without holes, emptying the file frees it too: the writer goes on at its old position.
-            rest = self._file.read(MOST_BACKLOG)
+            rest = file.read(MOST_BACKLOG)
             with suppress(OSError):
-                self._file.truncate(0)
+                file.truncate(0)
             self._feed(rest)
             self._released = self._read = self._read + len(rest)
 
@@ -90,11 +92,10 @@ class Spool:
 
     def finish(self) -> None:
         # Only up to the present end, since a process that the program left behind may write on.
-        end = self._size()
+        end = self._path.stat().st_size
         while self._read < end and self.advance():
             pass
         self._save(self._uncopied)
-        self._file.close()
         if self._stream:
             with suppress(InputError):
                 self._stream.finish()

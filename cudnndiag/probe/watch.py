@@ -94,9 +94,26 @@ def _its_settings(watched: Watched, settings: Settings) -> Settings:
     return replace(settings, cudnn=str(folder) if folder else None, python=None if own else python)
 
 
+def _forgive_messages(observed: Observed) -> None:
+    """A program that finished survived the errors that it printed. Wrong values and cuDNN's own log still count."""
+    printed = [
+        finding.message for finding in observed.findings.values() if finding.severity == "error" and not finding.call
+    ]
+    observed.findings = {key: each for key, each in observed.findings.items() if each.message not in printed}
+    for key, failure in list(observed.failures.items()):
+        if failure.from_message and failure.attempt.outcome != "wrong":
+            printed.append(failure.attempt.status or failure.attempt.trace.partition("\n")[0][:200])
+            del observed.failures[key]
+    if printed:
+        message = "the program printed an error, and then finished"
+        observed.say(Finding("survived-error", message, list(dict.fromkeys(printed))[:5], "warning"))
+
+
 def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, progress: Progress) -> Report:
     if watched.fault:
         raise watched.fault
+    if watched.code == 0:
+        _forgive_messages(watched.observed)
     report = report_of(watched.observed, of_program=True)
     report.environment.libraries = sorted(watched.libraries)
     report.command = f"cudnndiag run -- {shlex.join(watched.words)}"

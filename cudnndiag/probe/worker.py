@@ -10,7 +10,7 @@ from cudnndiag.probe.child import Child, Event
 
 _MOST_TRACE_READ = 1 << 21
 # Loading a gigabyte of libraries from a cold disk is slow, and is not the hang that --timeout is for.
-_LEAST_START_SECONDS = 60
+LEAST_START_SECONDS = 60
 
 
 class ToolError(Exception):
@@ -59,7 +59,7 @@ class Worker:
         if self._child is None:
             self._start()
         if self._ready is None:
-            event = self._receive(max(self.timeout, _LEAST_START_SECONDS))
+            event = self._receive(max(self.timeout, LEAST_START_SECONDS))
             if event["event"] != "ready":
                 event = {"facts": {}, "failure": {"stage": "crash", "message": event["how"]}}
             elif "failure" in event and self._child:

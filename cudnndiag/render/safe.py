@@ -10,6 +10,8 @@ from functools import cache
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PRIVATE = (
     (re.compile(r"(?<![\w.~-])(?:/(?:home|Users)/[^/\s'\"]+|/root(?![\w.-]))"), "~"),
+    (re.compile(r"/(home|Users)/[^/\s'\"]+"), r"/\1/<user>"),
+    (re.compile(r"\b[a-z_][\w.-]{0,40}@[a-zA-Z][\w.-]{0,80}"), "<user>@<host>"),
     (re.compile(r"(?i)\b[a-z]:[\\/]+Users[\\/]+[^\\/\n'\"]+"), "~"),
     (re.compile(r"(?i)\b(host(?:name)?=)[^\s;,]+"), r"\1<host>"),
     (re.compile(r"\b(GPU|MIG)-[0-9a-f]{8}[0-9a-f-]*"), r"\1-<serial>"),

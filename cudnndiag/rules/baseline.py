@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.errors import InputError
-from cudnndiag.model.evidence import FAULTS, Case
+from cudnndiag.model.evidence import FAULTS, RUNS, Case
 from cudnndiag.model.report import SCHEMA_VERSION
 
 # These flags say where a convolution ran, which is what a comparison varies. They end a command.
@@ -17,7 +17,8 @@ _WHERE = re.compile(r" --(?:cudnn|python|target|device) .*", re.DOTALL)
 
 class _Before(NamedTuple):
     verdict: str
-    faults: frozenset[tuple[str | None, int | None]]
+    faults: frozenset[tuple[str | None, int | None, str]]
+    ran: bool
 
 
 class Baseline:
@@ -30,7 +31,12 @@ class Baseline:
             self._before = {
                 _WHERE.sub("", case["command"] or ""): _Before(
                     case["verdict"],
-                    frozenset((each["api"], each["id"]) for each in case["attempts"] if each["outcome"] in FAULTS),
+                    frozenset(
+                        (each["api"], each["id"], each["outcome"])
+                        for each in case["attempts"]
+                        if each["outcome"] in FAULTS
+                    ),
+                    any(each["outcome"] in RUNS + FAULTS for each in case["attempts"]),
                 )
                 for case in report["convolutions"]
             }
@@ -42,8 +48,10 @@ class Baseline:
             raise InputError(f"--baseline {path} is no report from `check --format json` ({error!r:.80}).") from None
 
     def excuses(self, case: Case) -> bool:
-        """Whether the case did no better there. Another engine going wrong counts as worse."""
+        """Whether the case did no better there. Another engine or kind of fault, or no longer running, is worse."""
         assert isinstance(case.conv, Conv)
         before = self._before.get(command_of([case.conv]))
-        faults = {(attempt.api, attempt.id) for attempt in case.having(*FAULTS)}
-        return before is not None and before.verdict == case.verdict and faults <= before.faults
+        faults = {(attempt.api, attempt.id, attempt.outcome) for attempt in case.having(*FAULTS)}
+        if before is None or (before.ran and not case.having(*RUNS, *FAULTS)):
+            return False
+        return before.verdict == case.verdict and faults <= before.faults

@@ -9,7 +9,7 @@ from cudnndiag.model.finding import Finding
 from cudnndiag.model.reasons import tells
 from cudnndiag.model.status import is_kind
 from cudnndiag.parse.loader import loader_failure
-from cudnndiag.rules import algo, alloc, dims, dtype, known_faults, layout, numerics, status
+from cudnndiag.rules import algo, alloc, dims, dtype, known_faults, layout, numerics, order, status
 from cudnndiag.rules.obstacles import obstacles, single_changes
 
 # A rule about the configuration can explain these statuses, and no others.
@@ -43,10 +43,14 @@ def diagnose(case: Case, environment: Environment) -> list[Finding]:
             for attempt in case.having("skipped")
             if attempt.by == "rules"
         ]
-    advice = [*dims.misordered(conv), *known_faults.matches(conv, case.attempts, environment)]
+    advice = [*order.misordered(conv), *known_faults.matches(conv, case.attempts, environment)]
     if conv.well_formed:
         advice += [*dims.inferred_groups(conv), *dtype.true_half(conv)]
     covered = {finding.code for finding in findings if finding.severity == "error"}
+    if any(finding.severity == "error" for finding in advice):  # the other faults only follow from the order
+        for finding in findings:
+            finding.candidates = []
+        advice[0].cite_as(findings[0] if findings else advice[0])
     if "channel-mismatch" in covered:
         covered.add("groups-inferred")
     return findings + [finding for finding in advice if finding.code not in covered]
@@ -104,7 +108,7 @@ def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> l
     if excluded := [each for each in attempts if each.outcome == "skipped"]:
         return [algo.ruled_out(conv, excluded)]
     plain = status.self_explaining(attempt.status, attempt.reason) or alloc.workspace_reason(conv, attempt)
-    if plain and not (plain.code == "unsupported-gpu" and found):
+    if plain and not (plain.code == "unsupported-gpu" and (found or conv.pinned is not None)):
         return [plain.citing(attempt)]
     refusal = attempt.status is None or is_kind(attempt.status, *_REFUSALS)
     if not found and "groupCount" in (attempt.reason or "") and conv.inferred_groups != conv.groups:

@@ -172,7 +172,8 @@ def _channels(conv: Conv) -> Iterator[Finding]:
                 f"input   {list(conv.y)}   C = {conv.y[1]}",
                 f"filter  {list(conv.w)}   a transposed filter is Cin, Cout/groups, spatial: Cin = {filters}",
             ],
-            candidates=[_refiltered(conv, (conv.y[1], *conv.w[1:]), conv.y[1]), _refed(conv, filters)],
+            candidates=[_refiltered(conv, (conv.y[1], *conv.w[1:]), conv.y[1])] * (conv.y[1] % max(conv.groups, 1) == 0)
+            + [_refed(conv, filters)],
         )
     elif groups is not None and filters % groups == 0:
         return
@@ -263,8 +264,6 @@ def _output(conv: Conv) -> Iterator[Finding]:
         if given[axis] != wanted[axis]
     ]
     details += [_formula(conv, axis - 2) for axis in range(2, len(given)) if given[axis] != wanted[axis]]
-    if conv.transposed and given[2:] != wanted[2:]:
-        details.append("Output padding may add from 0 to one less than the stride.")
     candidates = [
         Candidate(
             f"make the output {commas(wanted)}",
@@ -277,6 +276,10 @@ def _output(conv: Conv) -> Iterator[Finding]:
         details.append(f"If this is a transposed layer, y is its input: {given[1]} channels in, {wanted[1]} expected.")
         candidates.append(_refiltered(conv.but(transposed=True), (given[1], *conv.w[1:]), given[1]))
     message = f"the output is {commas(given)}, but these settings give {commas(wanted)}"
+    if conv.transposed and given[:2] == wanted[:2]:
+        extra = [size - plain for size, plain in zip(given[2:], transposed_output(conv)[2:], strict=True)]
+        message = f"the output is {commas(given)}, which needs an output padding of {commas(extra)}"
+        details.append(f"Output padding must be from 0 to one less than the stride, {commas(conv.stride)}.")
     yield Finding("output-shape", message, details, candidates=candidates)
 
 
@@ -318,34 +321,3 @@ def inferred_groups(conv: Conv) -> Iterator[Finding]:
         severity="warning",
         candidates=[_regrouped(conv), *([] if conv.transposed else channel_mismatch(conv).candidates[:1])],
     )
-
-
-def misordered(conv: Conv) -> Iterator[Finding]:
-    """Sizes that make better sense in another order. Only ever a hint, since sizes can agree by chance."""
-    x, w = conv.x, conv.w
-    if conv.transposed or len(x) != len(w) or min(x + w) <= 0 or len(x) < 4:
-        return
-    channels_last = (x[0], x[-1], *x[1:-1])
-    if conv.well_formed:
-        if x[-1] == 3 < 16 <= x[1] == x[2]:
-            message = f"{commas(x)} looks typed channels-last, but is read as {x[1]} channels"
-            details = [f"For {commas(channels_last)} stored that way: --shape {commas(channels_last)} --layout nhwc"]
-            yield Finding("shape-order", message, details, severity="warning")
-        return
-    readings = [("in Julia's reversed order", x[::-1], w[::-1], "nchw", w[0] <= w[-1] and w[0] == w[1])]
-    if x[-1] != x[-2]:
-        filters = (w, (w[0], w[-1], *w[1:-1]), (w[-1], w[-2], *w[:-2]))
-        readings += [("channels-last", channels_last, other, "nhwc", True) for other in filters]
-    for order, new_x, new_w, layout, plausible in readings:
-        fixed = conv.resized(x=new_x, w=new_w).laid_out(layout)
-        if plausible and fixed.well_formed and fixed.inferred_groups == conv.groups and conv.y == conv.formula_y:
-            summary = f"give the sizes as N,C,spatial: {commas(new_x)}, and the filter as {commas(new_w)}"
-            call = "pass dimensions as N,C,spatial in every layout; the strides say how they are stored"
-            permute = f"x = x.permute(0, {len(x) - 1}, {', '.join(map(str, range(1, len(x) - 1)))})"
-            yield Finding(
-                "shape-order",
-                f"the sizes fit together if {commas(x)} was typed {order}",
-                severity="warning",
-                candidates=[Candidate(summary, fixed, call, permute if layout == "nhwc" else None)],
-            )
-            return

@@ -12,15 +12,18 @@ from cudnndiag.rules.changes import with_api, with_batch, with_layout
 INDEX_LIMIT = 2**31
 
 
-def _lone_tensor(fragment: Fragment) -> dict[str, Tensor]:
-    if fragment.x is None:
+def _named_tensors(conv: Conv | Fragment) -> dict[str, Tensor]:
+    if isinstance(conv, Conv):
+        names = ("the output", "the filter", "the input") if conv.transposed else ("x", "w", "y")
+        return dict(zip(names, conv.tensors.values(), strict=True))
+    if conv.x is None:
         return {}
-    strides = fragment.x_strides or packed_strides(fragment.x, "nchw")
-    return {"a tensor": Tensor(fragment.x, strides, fragment.dtype or "f32")}
+    strides = conv.x_strides or packed_strides(conv.x, "nchw")
+    return {"a tensor": Tensor(conv.x, strides, conv.dtype or "f32")}
 
 
 def bad_strides(conv: Conv | Fragment) -> Iterator[Finding]:
-    for name, tensor in (conv.tensors if isinstance(conv, Conv) else _lone_tensor(conv)).items():
+    for name, tensor in _named_tensors(conv).items():
         axes = zip(tensor.shape, tensor.strides, strict=True)
         if any(stride < 0 or (stride == 0 and size > 1) for size, stride in axes):
             yield Finding(
@@ -32,8 +35,7 @@ def bad_strides(conv: Conv | Fragment) -> Iterator[Finding]:
 
 
 def too_large(conv: Conv | Fragment) -> Iterator[Finding]:
-    tensors = conv.tensors if isinstance(conv, Conv) else _lone_tensor(conv)
-    name, tensor = max(tensors.items(), key=lambda item: item[1].span, default=("", None))
+    name, tensor = max(_named_tensors(conv).items(), key=lambda item: item[1].span, default=("", None))
     if tensor is None or tensor.span < INDEX_LIMIT:
         return
     finding = Finding(
@@ -43,7 +45,7 @@ def too_large(conv: Conv | Fragment) -> Iterator[Finding]:
     )
     if isinstance(conv, Conv):
         finding.candidates.append(with_api(conv, "graph"))
-        batch = (INDEX_LIMIT - 1) // max(tensors["x"].strides[0], tensors["y"].strides[0], 1)
+        batch = (INDEX_LIMIT - 1) // max(conv.tensor("x").strides[0], conv.tensor("y").strides[0], 1)
         if 0 < batch < conv.x[0]:
             finding.candidates.append(with_batch(conv, batch))
     yield finding

@@ -11,7 +11,7 @@ from cudnndiag.model.report import Report
 from cudnndiag.model.status import SUCCESS, is_kind, version_tuple
 from cudnndiag.model.words import listing, plural
 from cudnndiag.parse.observed import Entry, Failure, Observed, identity
-from cudnndiag.rules import dims, numerics
+from cudnndiag.rules import dims, numerics, status
 from cudnndiag.rules.diagnose import diagnose
 from cudnndiag.rules.obstacles import is_clear
 from cudnndiag.rules.offers import offer_untested
@@ -83,12 +83,12 @@ def _owner_of(failure: Failure, tensor: Fragment, observed: Observed) -> Failure
 
 def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Failure | None:
     """Ties a program's message without sizes to what the log shows. None where the log has that failure already."""
-    status = message.attempt.status
+    said = message.attempt.status
     standing = [
         failure
         for failure in logged
         if not _overcome(failure, observed.entries.get(identity(failure.described.conv)), observed)
-        and (status is None or status == failure.attempt.status or not failure.searching)
+        and (said is None or said == failure.attempt.status or not failure.searching)
     ]
     if standing:
         max(standing, key=lambda failure: failure.moment).from_message = True
@@ -136,6 +136,8 @@ def _overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool
     if not failure.searching or failure.described.conv.x is not None:
         return False
     went_on = observed.last_execution.get(failure.process, -1) > failure.moment
+    if attempt.call is None:  # the record's start is cut off, and nearly all such lines are from a search
+        return status.from_reason(attempt.reason) is None
     query = attempt.call == "cudnnBackendFinalize" or "Get" in (attempt.call or "") or "Find" in (attempt.call or "")
     return went_on or (query and attempt.call != "cudnnBackendGetAttribute")
 
@@ -146,9 +148,9 @@ def _executed(entry: Entry | None) -> list[Attempt]:
     for way, count in (+entry.executions).items() if entry else ():
         ways[way.api, way.id, way.version] += count
         knobs[way.api, way.id, way.version] = way.knobs
-    status = SUCCESS if entry and entry.confirmed else None
+    returned = SUCCESS if entry and entry.confirmed else None
     return [
-        Attempt(api, "ok", number, version, status, knobs=knobs[api, number, version], logged=True)
+        Attempt(api, "ok", number, version, returned, knobs=knobs[api, number, version], logged=True)
         for (api, number, version), _ in ways.most_common(_MOST_ATTEMPTS)
     ]
 
@@ -280,17 +282,22 @@ def _report(observed: Observed, cases: list[Case], findings: list[Finding], of_p
         if executed
         else f"{plural(len(cases), 'convolution pass')} seen"
     )
+    doubtful = any(case.verdict == "undetermined" for case in cases)
     if errors := [finding for finding in findings if finding.severity == "error"]:
         unknown = errors[0].category == "undetermined"
         report.verdict = "failed"
         report.summary = "the text shows a failure, but not its cause" if unknown else errors[0].message
-    elif any(finding.category == "undetermined" for finding in findings):
+    elif observed.unread_error and not of_program:
+        report.verdict, report.summary = "undetermined", "no call to cuDNN is seen to fail, but there is another error"
+        message = "the text shows an error that is not known to come from cuDNN"
+        findings.insert(0, Finding("unread-error", message, [observed.unread_error], "warning"))
+    elif doubtful or any(finding.category == "undetermined" for finding in findings):
         report.verdict, report.summary = (
             "undetermined",
             "cuDNN refused something, and the log does not show if it mattered",
         )
     elif observed.incomplete:
-        report.verdict, report.summary = "undetermined", "the log could not be read to its end"
+        report.verdict, report.summary = "undetermined", "not all of the log could be read"
     elif cases:
         report.summary = f"{seen}, and no failure is shown (values not checked)"
     elif observed.records == 0 and findings and not of_program:

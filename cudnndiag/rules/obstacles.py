@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.finding import Candidate, Finding
-from cudnndiag.rules import algo, dims, dtype, layout
+from cudnndiag.rules import algo, dims, dtype, layout, numerics
 from cudnndiag.rules.changes import variations
 
 _MOST_CHANGES = 5
@@ -32,7 +32,8 @@ def single_changes(conv: Conv, sm: int | None) -> list[Candidate]:
 def completed(candidate: Candidate, sm: int | None) -> Candidate:
     """With further changes while other obstacles remain, since mending one of two faults proves nothing."""
     for _ in range(_MOST_CHANGES):
-        remaining = [obstacles(candidate.conv, api, sm) for api in candidate.conv.apis]
+        misread = list(numerics.wrong_scale_type(candidate.conv))
+        remaining = [obstacles(candidate.conv, api, sm) or misread for api in candidate.conv.apis]
         if not all(remaining) or not remaining[-1][0].candidates:
             break
         further = remaining[-1][0].candidates[0]

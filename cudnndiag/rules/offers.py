@@ -17,8 +17,9 @@ def grouped(finding: Finding, failing: Sequence[Conv], sm: int | None) -> list[l
     for candidate in finding.candidates:
         if candidate.conv not in failing:
             whole = completed(candidate, sm)
-            if finding.category != "alloc":  # another convolution needs another workspace
-                whole = replace(whole, conv=whole.conv.but(workspace=None))
+            if finding.category != "alloc" and whole.conv.workspace is not None:
+                summary = f"{whole.summary}, with the workspace that it then asks for"
+                whole = replace(whole, summary=summary, conv=whole.conv.but(workspace=None))
             groups.setdefault(candidate.summary, {}).setdefault(whole.conv, whole)
     distinct: dict[frozenset[Conv], list[Candidate]] = {}
     for group in groups.values():

@@ -175,7 +175,7 @@ class Job:
                 cleanup.push(so_far.pop_all())
         except OutOfMemoryError:
             shortage = Shortage("tensors", self._conv.bytes, gpu.free_memory())
-            self._emit({"event": "attempt", "outcome": "refused", "shortage": shortage})
+            self._emit({"event": "attempt", "id": None, "knobs": (), "outcome": "refused", "shortage": shortage})
             raise _NothingFitsError from None
         workbench.prepare()
         return workbench

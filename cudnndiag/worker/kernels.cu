@@ -223,6 +223,11 @@ static __device__ double clamp(const Problem &p, double v) {
 
 static __device__ double magnitude(double v) { return v < 0 ? -v : v; }
 
+// A term that is lost or misplaced moves a result by a whole number of alphas, and rounding does not.
+static __device__ bool between_steps(double error, double step, double tolerance) {
+    return error < 1e9 * step && magnitude(error - (i64)(error / step + 0.5) * step) > tolerance;
+}
+
 // Doubles that are not negative order as their bits do.
 static __device__ void raise_to(u64 *most, double v) {
     if (v > 0) atomicMax(most, (u64)__double_as_longlong(v));
@@ -264,7 +269,7 @@ extern "C" __global__ void compare(Problem p, Chunk chunk) {
             else if (!finite || got != got) nan++;
             else {
                 wrong += !right;
-                fractional += !right && error < 1e9 && error != (double)(i64)error;
+                fractional += !right && between_steps(error, magnitude(p.alpha), chunk.tolerance);
                 if (error > max_error) max_error = error;
             }
             if (right) continue;

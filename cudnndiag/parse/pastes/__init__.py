@@ -9,9 +9,15 @@ import re
 from cudnndiag.parse.cleanup import has_sign
 from cudnndiag.parse.loader import loader_failure
 from cudnndiag.parse.observed import Observed
-from cudnndiag.parse.pastes import frontend, julia, pytorch, statuses, tensorflow, versions, xla
+from cudnndiag.parse.pastes import cuda, frontend, julia, pytorch, statuses, tensorflow, versions, xla
 
-_READERS = (versions.read, pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, statuses.read)
+_READERS = (versions.read, pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, statuses.read, cuda.read)
+_ANY_ERROR = re.compile(
+    r"(?:\b[A-Z]\w{0,40}(?:Error|Exception):|\bERROR: |Traceback \(most recent|Segmentation fault"
+    r"|core dumped|^Aborted|^Killed"
+    r"|Check failed|terminate called|Fatal Python error)[^\n]{0,200}",
+    re.MULTILINE,
+)
 _BATCH = 1 << 19
 _QUIET = 1 << 13  # this much text without a sign ends a message
 
@@ -38,6 +44,8 @@ class PasteReader:
         self._held = ""
 
     def _parse(self, text: str) -> None:
+        for match in _ANY_ERROR.finditer(text):
+            self._observed.unread_error = " ".join(match[0].split())
         if not has_sign(text):
             return
         if finding := loader_failure(re.sub(r"\s+", " ", text)):

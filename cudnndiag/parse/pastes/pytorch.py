@@ -47,12 +47,6 @@ _NO_ENGINE = pattern(
     r"|no valid convolution algorithms available in CuDNN"
 )
 _PLAN_FAILED = pattern(r"Plan failed with an? (?:cudnnException|CuDNNError|OutOfMemoryError)[^\n]{0,600}")
-_OUT_OF_MEMORY = pattern(r"CUDA (?:error: )?out of memory(?:\. Tried to allocate ([\d.]{1,12} \w{1,5}))?")
-_KERNEL_FAULT = pattern(
-    r"CUDA error: (an illegal [a-z\x20]{5,40}|misaligned address|unspecified launch failure"
-    r"|device-side assert triggered"
-    r"|no kernel image is available)"
-)
 _CHANNELS = pattern(
     rf"Given (?:groups|(transposed))=(\d{{1,9}}), weight of size {_LIST}, expected input ?{_LIST} to have \d+ channels"
 )
@@ -157,12 +151,6 @@ def _dump(dump: str, traceback: str, observed: Observed) -> None:
 
 
 def _other_errors(text: str, observed: Observed) -> None:
-    for match in _OUT_OF_MEMORY.finditer(text):
-        details = [f"It tried to allocate {' '.join(match[1].split())}."] if match[1] else []
-        observed.say(Finding("out-of-memory", "the program ran out of GPU memory", details))
-    for match in _KERNEL_FAULT.finditer(text):
-        details = ["CUDA reports such faults late, so the kernel may be any that ran before, cuDNN's or not."]
-        observed.say(Finding("undetermined", f"CUDA reported: {match[1].strip()}", details))
     for match in _TYPES.finditer(text):
         observed.say(
             Finding(

@@ -7,13 +7,18 @@ from cudnndiag.model.conv import Fragment
 from cudnndiag.model.reasons import frames
 from cudnndiag.parse.assemble import Described
 from cudnndiag.parse.observed import Observed
-from cudnndiag.parse.pastes.common import Span, around, pass_near, report_failure, statuses_in
+from cudnndiag.parse.pastes.common import Span, around, pass_near, pattern, report_failure, statuses_in
 
 _CALL = re.compile(r"\b(cudnn(?!Status|GetError|Exception|Finalize\b)[A-Z]\w{3,80}) ?\(")
+_NO_ALGORITHM = pattern(
+    r"cuDNN (?:has|is)n't found \w{1,20} algo for convolution|No valid algorithm found, probably bad params"
+)
 _REACH = 400  # of one message, within which a repeated status is the same failure
 
 
 def read(text: str, observed: Observed) -> Iterator[Span]:
+    for match in _NO_ALGORITHM.finditer(text):
+        report_failure(observed, Described(), None, match[0], reason=" ".join(match[0].split()))
     last: tuple[str, int] | None = None
     for status, span in statuses_in(text):
         if last is not None and last[0] == status and span[0] - last[1] < _REACH:
@@ -23,10 +28,12 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
             around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2]
             + around(text, span, 0, 1000).partition("\n")[0]
         )
+        # What stands before the status is a logger's, and may name the host.
+        excerpt = around(text, span, 0, 1000).partition("\n")[0]
         call, frame = _CALL.search(line), next(iter(frames(line)), None)
         before, after = around(text, span, 600, 0), around(text, span, 0, 600)
         backward = re.search(r"\bbackward\b", before)
         pass_ = pass_near(line) or pass_near(after) or (None if backward else pass_near(before))
         described = Described(Fragment(pass_=pass_))
-        report_failure(observed, described, status, line, call=call and call[1], reason=frame and frame.reason)
+        report_failure(observed, described, status, excerpt, call=call and call[1], reason=frame and frame.reason)
         yield span

@@ -29,17 +29,20 @@ _LAUNCH = pattern(
 _HANDLE = pattern(r"[Cc]ould not create cudnn handle:? ?(?:CUDNN_STATUS_\w{1,60})?")
 _NO_ALGORITHM = pattern(
     r"Failed to get convolution algorithm|No algorithm worked!|DNN library (?:is not found|initialization failed)"
+    r"|Fail(?:ed)? to find the dnn implementation|Check failed: [^\n]{0,80}GetConvolve\w{0,30}Algorithms"
+    r"|cuDNN launch failure(?![^\n]{0,200}filter\sshape)"
 )
 _REGISTERED_TWICE = pattern(r"Unable to register cuDNN factory")
 
 
 def read(text: str, observed: Observed) -> Iterator[Span]:
     for match in _DESCRIPTOR.finditer(text):
-        if status := first_status(match[0]):
+        line = around(text, (match.start(), match.start()), 400, 0).rpartition("\n")[2]
+        if status := first_status(line + match[0]):
             shape = numbers(f"{match[1]} {match[2]} {match[3].replace('%d', '')}")
             layout = {"BatchDepthYX": "nchw", "BatchYXDepth": "nhwc"}.get(match[4])
             report_failure(observed, Described(Fragment(x=shape, layout=layout)), status, match[0], api="legacy")
-            yield match.span()
+            yield match.start() - len(line), match.end()
     for match in _LAUNCH.finditer(text):
         excerpt = around(text, match.span(), 0, 800)
         report_failure(observed, _launched(match, excerpt), None, excerpt)

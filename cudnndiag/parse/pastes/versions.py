@@ -14,6 +14,13 @@ _TENSORFLOW = pattern(
     rf"Loaded runtime CuDNN library: (?:{_VERSION}|(\d{{4,5}})[^.]{{0,40}}?)"
     rf" but source was compiled with:? ([\d.]{{3,9}}\d)"
 )
+_JAX = pattern(
+    r"Found cuDNN version (\d{4,5}), but JAX was built against version (\d{4,5})"
+    r"|Outdated cuDNN installation found\.? Version JAX was built against: (\d{4,5})[^A-Z]{1,20}"
+    r"(?:Minimum supported: \d{4,5} )?Installed version: (\d{4,5})"
+)
+_OLD_PYTORCH = pattern(r"PyTorch was compiled against (\d{4,5}) but linked against (\d{4,5})")
+_OLD_GPU = pattern(r"cuDNN version (\d{5}) is not compatible with devices with SM < ([\d.]{3,4})")
 _MENTIONS = pattern(
     rf"(?:(?i:cudnn)(?: version)?:|\"cudnn_backend_version\": ?\"|libcudnn_\w{{1,40}}\.so\.) ?{_VERSION}"
     r"|(?i:Loaded cuDNN version|cudnn version:) (\d{4,5})\b"
@@ -31,6 +38,15 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         built = version_text(int(match[3])) if match[3].isdecimal() else match[3]
         _mismatch(observed, "TensorFlow or XLA", built, match[1] or version_text(int(match[2])))
         yield match.span()
+    for match in _JAX.finditer(text):
+        _mismatch(observed, "JAX", version_text(int(match[2] or match[3])), version_text(int(match[1] or match[4])))
+    for match in _OLD_PYTORCH.finditer(text):
+        _mismatch(observed, "PyTorch", version_text(int(match[1])), version_text(int(match[2])))
+    for match in _OLD_GPU.finditer(text):
+        observed.note_version(version := version_text(int(match[1])))
+        observed.say(
+            Finding("unsupported-gpu", f"cuDNN {version} needs compute capability {match[2].rstrip('.')} or more")
+        )
     if mention := _MENTIONS.search(text):
         observed.note_version(mention[1] or version_text(int(mention[2])))
     environment = observed.environment

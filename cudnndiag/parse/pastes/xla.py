@@ -28,7 +28,7 @@ _PASSES = {"BackwardInput": "dgrad", "BackwardFilter": "wgrad"}
 _MISMATCH = pattern("Results mismatch")
 _FAILED = pattern(
     r"Failed to determine best cudnn|All algorithms tried|Unsupported convs|Can't lower one or more|No algorithm worked"
-    r"|Autotuning failed|No valid config|Detected cudnn out-of-bounds write"
+    r"|Autotuning failed|No valid config|Detected cudnn out-of-bounds write|RuntimeError: [A-Z_]{5,30}:"
 )
 _HARMLESS = {
     pattern(r"Trying algorithm"): "XLA reports a slow trial while it autotunes; nothing failed",
@@ -52,18 +52,23 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         limit = min(following.start() if following else len(text), call.end() + _MOST_ERRORS)
         described = _convolution(call, text[call.end() : min(line_end, limit)], defined)
         start = call.end()
-        if _MISMATCH.search(before):
+        if sign := _MISMATCH.search(before):
             engines = " and ".join(match[0] for match in _ENGINE.finditer(text, call.end(), line_end))
             reason = f"{engines or 'two engines'} gave different results, which does not say which is wrong"
             report_failure(
-                observed, described, None, before + text[call.start() : line_end], reason=reason, outcome="wrong"
+                observed,
+                described,
+                None,
+                before[sign.start() :] + text[call.start() : line_end],
+                reason=reason,
+                outcome="wrong",
             )
-        elif _FAILED.search(before):
+        elif sign := _FAILED.search(before):
             errors = list(re.finditer(r"Profiling failure[^\n]*(?:\n[^\n]*status[^\n]*)?", text[call.end() : limit]))
             end = call.end() + errors[-1].end() if errors else min(line_end, limit)
-            failed.setdefault(described, []).append(before[-200:] + text[call.start() : end])
+            failed.setdefault(described, []).append(before[sign.start() :] + text[call.start() : end])
             yield call.start(), end
-        elif message := next((words for sign, words in _HARMLESS.items() if sign.search(before)), None):
+        elif message := next((words for known, words in _HARMLESS.items() if known.search(before)), None):
             report_harmless(observed, message, described)
         else:
             observed.entry(described)

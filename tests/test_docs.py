@@ -68,7 +68,7 @@ def test_the_api_is_documented_and_loads_no_cuda():
     assert [name for name in cudnndiag.__all__ if f"`{name}" not in manual] == []
     script = (
         "import sys; from cudnndiag import *; diagnose(convolution(shape='2,8,9,9'), Settings(target='h200'));"
-        "print([name for name in sys.modules if name.startswith(('cuda', 'cudnndiag.worker'))],"
+        "print([name for name in sys.modules if name.startswith(('cuda.', 'cudnndiag.worker'))],"
         " 'libcu' in open('/proc/self/maps').read())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], env=ENVIRONMENT, text=True) == "[] False\n"

@@ -1,7 +1,7 @@
 """The verification kernels against NumPy, and each kind of planted damage: on the CPU, and on a GPU if there is one."""
 
 import shutil
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +11,11 @@ from hypothesis import given
 from cudnndiag.model.conv import RESULTS
 from cudnndiag.model.evidence import Attempt
 from cudnndiag.model.exactness import bias_gradient_as_conv
+from cudnndiag.probe.session import _judged
 from cudnndiag.rules.numerics import kind_of
 from cudnndiag.worker import compiler, verify
 from cudnndiag.worker.buffers import Buffer
+from cudnndiag.worker.job import Job, Machine
 from tests.support import conv_of, reference
 from tests.support.host_device import HostDevice
 from tests.support.strategies import small_convs
@@ -49,7 +51,7 @@ def armed(device, conv, **options):
         name = RESULTS[conv.pass_]
         with np.errstate(invalid="ignore"):
             values = reference.right_result(device, conv, bench.pointers)
-        run = SimpleNamespace(values=values, pointers=bench.pointers, workspace=workspace)
+        run = SimpleNamespace(values=values, pointers=bench.pointers, workspace=workspace, bench=bench)
         run.end = bench.pointers[name] + conv.tensor(name).bytes
         run.write = lambda skip=None: reference.write(device, bench.pointers[name], conv.tensor(name), run.values, skip)
         run.inspect = lambda notes=(): bench.inspect(workspace, notes)[0]
@@ -177,6 +179,24 @@ def test_a_result_without_the_sums_proves_nothing(device, flags):
     with armed(device, conv_of(flags)) as run:
         run.write()
         assert not run.inspect().informative
+
+
+@pytest.mark.parametrize(("flags", "outcome"), [("", "ok"), ("--deterministic", "wrong")])
+def test_a_result_that_varies_between_runs(device, flags, outcome):
+    conv = conv_of(f"{LAYER} {flags}")
+    request = {"conv": conv.to_message(), "api": "graph", "every": False, "timed": False, "traced": False}
+    job = Job(Machine(SimpleNamespace(unlogged=nullcontext), device, None, 0), request, print)
+    drifts = iter((0.001, 0.002))
+    with armed(device, conv) as run:
+
+        def execute():
+            run.values += next(drifts)
+            run.write()
+
+        measured = job._measure(device, run.bench, run.workspace, ("FFT",), execute)
+    attempt = _judged(conv, Attempt("graph", "ran"), measured["check"])
+    assert (attempt.outcome, attempt.check.varies, attempt.deterministic) == (outcome, True, False)
+    assert outcome == "ok" or kind_of(attempt) == "unstable-result"
 
 
 def test_the_bias_gradient_sums_over_all_but_the_channels(device):

@@ -126,6 +126,13 @@ def test_what_cannot_be_read_gets_a_sentence(tmp_path, content, words):
     assert (done.returncode, done.stdout, done.stderr.count("\n"), words in done.stderr) == (2, "", 1, True)
 
 
+def test_a_long_read_reports_its_progress(tmp_path):
+    (tmp_path / "log").write_text(execution() * 500)
+    steps = []
+    diagnose_log(tmp_path / "log", progress=lambda what, done, total: steps.append(done / total))
+    assert (steps == sorted(steps), len(set(steps)) > 3, steps[-1]) == (True, True, 1)
+
+
 def test_too_many_convolutions(monkeypatch):
     monkeypatch.setattr("cudnndiag.parse.observed.MOST_CONVOLUTIONS", 5)
     with pytest.raises(InputError, match="distinct convolutions"):

@@ -18,10 +18,9 @@ _OF_ANY = ("dtype", "compute", "layout", "pass", "api")
 
 def _write_suite(report: "Report", path: str | None) -> None:
     from cudnndiag.model.suite import Layer, suite_text
-    from cudnndiag.rules.logged import passes_of
 
     layers = [
-        Layer(f"{finding.code}-{number}" + "-smallest" * case.minimized, passes_of(case))
+        Layer(f"{finding.code}-{number}" + "-smallest" * case.minimized, case.passes)
         for number, finding in enumerate((each for each in report.findings if each.severity == "error"), start=1)
         for case in (report.convolutions[index] for index in finding.convolutions)
     ]

@@ -19,13 +19,12 @@ emit_suite = click.option(
 def write_suite(report: "Report", path: str | None) -> None:
     from cudnndiag.model.command import layer_key
     from cudnndiag.model.suite import Layer, suite_text
-    from cudnndiag.rules.logged import passes_of
 
     if path is None:
         return
     layers: dict[object, list[Any]] = {}
     for case in sorted(report.convolutions, key=lambda case: case.verdict == "ok"):
-        for conv in passes_of(case):
+        for conv in case.passes:
             # An engine's number and workspace mean little on another GPU or version, which is what a suite is for.
             portable = conv if case.verdict != "ok" else conv.unpinned().but(workspace=None)
             layers.setdefault(layer_key(portable), []).append(portable)

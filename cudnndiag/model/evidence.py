@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cudnndiag.model.algorithms import algorithm_name
-from cudnndiag.model.conv import Conv, Fragment, Knobs
+from cudnndiag.model.conv import PASSES, Conv, Fragment, Knobs
 from cudnndiag.model.tensor import Shape
 
 FAULTS = ("wrong", "crashed", "timeout")
@@ -132,6 +132,13 @@ class Case:
     minimized: bool = False
     replay: str | None = None
     seconds: float | None = None
+
+    @property
+    def passes(self) -> list[Conv]:
+        """What to run for it: nothing for a fragment, and every pass where a text does not give one."""
+        if not isinstance(self.conv, Conv):
+            return []
+        return [self.conv.but(pass_=name) for name in PASSES] if "pass_" in self.assumed else [self.conv]
 
     def having(self, *outcomes: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.outcome in outcomes]

@@ -11,7 +11,6 @@ from cudnndiag.probe.examine import report_on
 from cudnndiag.probe.fixes import Prover
 from cudnndiag.probe.session import Session
 from cudnndiag.rules.diagnose import findings_of
-from cudnndiag.rules.logged import passes_of
 from cudnndiag.rules.obstacles import is_clear
 
 
@@ -51,7 +50,7 @@ def replay(report: Report, session: Session, progress: Progress, only_failing: b
     chosen = [
         (index, case)
         for index, case in enumerate(report.convolutions)
-        if passes_of(case) and (case.verdict != "ok" or not only_failing)
+        if case.passes and (case.verdict != "ok" or not only_failing)
     ]
     chosen.sort(key=lambda pair: (pair[1].verdict == "ok", pair[1].executions == 0))
     if not chosen:
@@ -86,7 +85,7 @@ def replay(report: Report, session: Session, progress: Progress, only_failing: b
 
 
 def _replay_one(report: Report, index: int, logged: Case, session: Session, prover: Prover) -> list[Case]:
-    live = [_run(session, conv, logged) for conv in passes_of(logged)]
+    live = [_run(session, conv, logged) for conv in logged.passes]
     standing = _standing(logged, live, session.on_gpu)
     remark = next(filter(None, (case.replay for case in live)), None)
     logged.replay = standing + (f" ({remark})" if remark else "")

@@ -24,7 +24,7 @@ from cudnndiag.probe.program import Program
 from cudnndiag.probe.replay import replay
 from cudnndiag.probe.session import Session
 from cudnndiag.probe.spool import Spool
-from cudnndiag.rules.logged import passes_of, report_of
+from cudnndiag.rules.logged import report_of
 from cudnndiag.rules.next_steps import add_next_steps
 
 _POLL_SECONDS = 0.02
@@ -117,7 +117,7 @@ def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, pro
     report = report_of(watched.observed, of_program=True)
     report.environment.libraries = sorted(watched.libraries)
     report.command = f"cudnndiag run -- {shlex.join(watched.words)}"
-    replayable = any(passes_of(case) and (replay_all or case.verdict != "ok") for case in report.convolutions)
+    replayable = any(case.passes and (replay_all or case.verdict != "ok") for case in report.convolutions)
     if replayable or report.verdict == "failed":
         with Session(_its_settings(watched, settings)) as session:
             if replayable:

@@ -1,41 +1,34 @@
-"""Says whether what a log shows matters: which refusals were a search, which ended the program, and what is unknown."""
+"""From what was read in logs and pastes to a report, by the same rules as for a live run."""
 
 from collections import Counter
 from dataclasses import replace
 
 from cudnndiag.model.command import command_of
-from cudnndiag.model.conv import PASSES, Conv, Fragment
+from cudnndiag.model.conv import Conv, Fragment
 from cudnndiag.model.evidence import Attempt, Case, Environment
 from cudnndiag.model.finding import Finding, merged
 from cudnndiag.model.report import Report
-from cudnndiag.model.status import SUCCESS, is_kind, version_tuple
+from cudnndiag.model.status import SUCCESS, version_tuple
 from cudnndiag.model.words import listing, plural
-from cudnndiag.parse.observed import Entry, Failure, Observed, identity
-from cudnndiag.rules import dims, numerics, status
+from cudnndiag.parse.observed import Entry, Failure, Observed
+from cudnndiag.rules import dims, numerics
+from cudnndiag.rules.attribution import as_run, failures_by_subject, overcome
 from cudnndiag.rules.diagnose import diagnose
-from cudnndiag.rules.obstacles import is_clear
 from cudnndiag.rules.offers import offer_untested
 
 _FEW_RECORDS = 50  # a paste, whose reader sees every line
 _MOST_ATTEMPTS = 200
 
 
-def passes_of(case: Case) -> list[Conv]:
-    """What to run for a case. Where the text does not give the pass, all of them."""
-    if not isinstance(case.conv, Conv):
-        return []
-    return [case.conv.but(pass_=name) for name in PASSES] if "pass_" in case.assumed else [case.conv]
-
-
 def report_of(observed: Observed, of_program: bool = False) -> Report:
     """A harmless message alone is ok as a paste, but says nothing of a whole program."""
-    by_subject = _by_subject(observed)
+    by_subject = failures_by_subject(observed)
     cases: list[Case] = []
     findings = list(observed.findings.values())
     searched = 0
     for key in dict.fromkeys([*observed.entries, *by_subject]):
         entry, failures = observed.entries.get(key), by_subject.get(key, [])
-        telling = [failure for failure in failures if not _overcome(failure, entry, observed)]
+        telling = [failure for failure in failures if not overcome(failure, entry, observed)]
         searched += sum(each.count for each in failures if each not in telling and each.searching)
         if entry is None and not telling:
             continue
@@ -49,97 +42,10 @@ def report_of(observed: Observed, of_program: bool = False) -> Report:
     for finding in findings:
         offer_untested(
             finding,
-            [conv for index in finding.convolutions for conv in passes_of(cases[index])],
+            [conv for index in finding.convolutions for conv in cases[index].passes],
             observed.environment.sm,
         )
     return _report(observed, cases, findings, of_program)
-
-
-def _by_subject(observed: Observed) -> dict[Conv | Fragment, list[Failure]]:
-    failures = list(observed.failures.values())
-    logged = [failure for failure in failures if not failure.from_message]
-    by_subject: dict[Conv | Fragment, list[Failure]] = {}
-    for failure in failures:
-        conv = failure.described.conv
-        if isinstance(conv, Fragment) and failure.from_message and conv.x is None:
-            adopted = _adopted(failure, logged, observed)
-            if adopted is None:
-                continue
-            failure = adopted
-        elif isinstance(conv, Fragment) and conv.x and conv.w is None and failure.searching:
-            failure = _owner_of(failure, conv, observed)
-        by_subject.setdefault(identity(failure.described.conv), []).append(failure)
-    return by_subject
-
-
-def _owner_of(failure: Failure, tensor: Fragment, observed: Observed) -> Failure:
-    """A tensor that one API refused may belong to a convolution that the other ran."""
-    for entry in observed.entries.values():
-        conv = entry.described.conv
-        if isinstance(conv, Conv) and tensor.x in (conv.x, conv.y):
-            return replace(failure, described=entry.described._replace(conv=conv.through(str(failure.attempt.api))))
-    return failure
-
-
-def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Failure | None:
-    """Ties a program's message without sizes to what the log shows. None where the log has that failure already."""
-    said = message.attempt.status
-    standing = [
-        failure
-        for failure in logged
-        if not _overcome(failure, observed.entries.get(identity(failure.described.conv)), observed)
-        and (said is None or said == failure.attempt.status or not failure.searching)
-    ]
-    if standing:
-        max(standing, key=lambda failure: failure.moment).from_message = True
-        return None
-    pass_ = message.described.conv.pass_
-    unconfirmed = [
-        entry
-        for entry in observed.entries.values()
-        if isinstance(entry.described.conv, Conv)
-        and not entry.confirmed
-        and pass_ in (None, entry.described.conv.pass_)
-    ]
-    if message.attempt.call == "cudnnCreate" or message.described.conv.w or not observed.latest:
-        return message
-    # Records can arrive late, so a convolution that breaks a rule comes before the nearest one.
-    broken = [entry for entry in unconfirmed if not is_clear(_as_run(entry), observed.environment.sm)]
-    nearest = [entry for entry in unconfirmed if identity(entry.described.conv) == identity(observed.latest.conv)]
-    if not (entry := next(iter(broken[::-1] or nearest), None)):
-        return message
-    if not broken:
-        entry.remarks["It is the last convolution in the log, which need not be the one that failed."] = None
-    conv = _as_run(entry)
-    if way := next((way for way in reversed(entry.executions) if entry.executions[way] > 0), None):
-        entry.executions[way] -= 1
-    attempt = replace(message.attempt, api=conv.apis[-1], id=conv.pinned)
-    return replace(message, described=entry.described._replace(conv=conv), attempt=attempt)
-
-
-def _as_run(entry: Entry) -> Conv:
-    """After autotuning, the way that ran most, or last, is the one that was chosen."""
-    ran = +entry.executions
-    conv = max(reversed(ran), key=ran.__getitem__).conv if ran else entry.described.conv
-    assert isinstance(conv, Conv)
-    return conv
-
-
-def _overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool:
-    """Whether the program found another way."""
-    attempt = failure.attempt
-    if failure.from_message or attempt.outcome != "refused":
-        return False
-    if entry and (+entry.executions or (entry.accepted > 0 and failure.searching)):
-        soft = failure.searching or is_kind(attempt.status, "NOT_SUPPORTED")
-        return soft or entry.last_success > failure.moment
-    if not failure.searching or failure.described.conv.x is not None:
-        return False
-    went_on = observed.last_execution.get(failure.process, -1) > failure.moment
-    if attempt.call is None:  # the record's start is cut off, and nearly all such lines are from a search
-        return status.from_reason(attempt.reason) is None
-    query = attempt.call == "cudnnBackendFinalize" or "Get" in (attempt.call or "") or "Find" in (attempt.call or "")
-    return went_on or (query and attempt.call != "cudnnBackendGetAttribute")
 
 
 def _executed(entry: Entry | None) -> list[Attempt]:
@@ -170,14 +76,14 @@ def _judged(
     described = telling[0].described if telling else entry.described if entry else failures[0].described
     conv = described.conv
     if isinstance(conv, Conv):
-        conv = _with_bias(conv if telling or entry is None else _as_run(entry), observed)
+        conv = _with_bias(conv if telling or entry is None else as_run(entry), observed)
     if (
         isinstance(conv, Conv)
         and len({failure.attempt.id for failure in telling if failure.attempt.api == conv.api}) > 1
     ):
         conv = conv.unpinned()
     case = Case(conv, assumed=described.assumed, executions=sum((+entry.executions).values()) if entry else 0)
-    case.command = command_of(passes_of(case)) if isinstance(conv, Conv) else None
+    case.command = command_of(case.passes) if isinstance(conv, Conv) else None
     if telling:
         case.attempts, case.verdict = [failure.attempt for failure in telling[:_MOST_ATTEMPTS]], "failed"
         findings = _of_failure(case, telling, observed)

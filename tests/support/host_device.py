@@ -49,6 +49,10 @@ class HostDevice:
     def write(self, address, data):
         ctypes.memmove(address, data, len(data))
 
+    def timed(self, work):
+        work()
+        return 1.0
+
     def launch(self, kernel, threads, *arguments):
         for block in range(2):
             for thread in range(3):

@@ -41,8 +41,6 @@ def diagnose(
     Several `settings` are compared side by side. `every` tries all algorithms and engines. `minimize` is the time in
     seconds for shrinking a failure. `repro` is "c" or "torch", and puts a program on the case that matters most.
     """
-    from cudnndiag.probe.compare import side_by_side
-    from cudnndiag.probe.examine import examine
     from cudnndiag.probe.session import Session
 
     convs = [convs] if isinstance(convs, Conv) else list(convs)
@@ -54,6 +52,10 @@ def diagnose(
         raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
     with ExitStack() as cleanup:
         sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
+        # Imported only now, while the children start.
+        from cudnndiag.probe.compare import side_by_side
+        from cudnndiag.probe.examine import examine
+
         reports = [examine(session, convs, every, save_log, session is not sessions[0]) for session in sessions]
         report = side_by_side(reports)
         if minimize:

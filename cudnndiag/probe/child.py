@@ -29,14 +29,14 @@ def logging_variables(destination: Path, per_process: bool = False) -> dict[str,
 
 
 class Child:
-    def __init__(self, folder: Path, name: str, module: str = "serve") -> None:
+    def __init__(self, folder: Path, name: str, module: str, *arguments: str) -> None:
         self.trace = folder / f"{name}.log"
         self._output = folder / f"{name}.out"
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         with self._output.open("wb") as output:
             # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT.format(module), str(Path(__file__).parents[2])],
+                [sys.executable, "-P", "-c", _BOOT.format(module), str(Path(__file__).parents[2]), *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

@@ -38,7 +38,8 @@ class Worker:
     def _start(self) -> None:
         if self._stopped:
             raise StoppedError
-        self._child, self._ready = Child(self._folder, f"worker{len(self._traces)}"), None
+        device = [] if self._settings["target_named"] else [str(self._settings["device"])]
+        self._child, self._ready = Child(self._folder, f"worker{len(self._traces)}", "boot", *device), None
         self._traces.append(self._child.trace)
         self._child.send(self._settings)
 

@@ -1,14 +1,13 @@
 """The GPU, through the CUDA driver: its context, memory, kernels and clock."""
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from cudnndiag.worker.boot import DRIVER_LIBRARY
 from cudnndiag.worker.compiler import CompileError, kernel_image
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
 
-DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _BLOCK = 256
 _BLOCKS_PER_SM = 16
 

@@ -33,17 +33,16 @@ def command(suite: str | None, **flags: Any) -> int:
     from cudnndiag import api
 
     output.check_destinations(flags, [suite, flags["baseline"]])
-    with output.progress_bar() as progress:
-        report = output.guarded(
-            lambda: api.check(
-                suite,
-                shared.all_settings(flags),
-                every=flags["every"],
-                baseline=flags["baseline"],
-                save_log=flags["save_log"],
-                progress=progress,
-            )
+    report = output.guarded(
+        lambda progress: api.check(
+            suite,
+            shared.all_settings(flags),
+            every=flags["every"],
+            baseline=flags["baseline"],
+            save_log=flags["save_log"],
+            progress=progress,
         )
+    )
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(summary, "a", encoding="utf-8") as file:

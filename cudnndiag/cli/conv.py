@@ -33,18 +33,17 @@ def command(**flags: Any) -> int:
     output.check_destinations(flags)
     options = shared.described(flags)
     convs = api.convolution(**options)
-    with output.progress_bar() as progress:
-        report = output.guarded(
-            lambda: api.diagnose(
-                convs,
-                shared.all_settings(flags),
-                every=flags["every"],
-                minimize=flags["budget"] if flags["minimize"] else None,
-                repro=flags["repro"],
-                save_log=flags["save_log"],
-                progress=progress,
-            )
+    report = output.guarded(
+        lambda progress: api.diagnose(
+            convs,
+            shared.all_settings(flags),
+            every=flags["every"],
+            minimize=flags["budget"] if flags["minimize"] else None,
+            repro=flags["repro"],
+            save_log=flags["save_log"],
+            progress=progress,
         )
+    )
     report.notices += filter(None, [assumed_filter(options, convs[0])])
     program = next((case.repro for case in report.convolutions if case.repro), None)
     if program is None or flags["format"] != "text":

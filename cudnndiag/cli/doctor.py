@@ -27,6 +27,6 @@ def command(**flags: Any) -> int:
     output.check_destinations(flags)
     settings = shared.one_setting(flags)
     report = output.guarded(
-        lambda: examine_installation(settings, flags["thorough"], flags["save_device"], flags["save_log"])
+        lambda _: examine_installation(settings, flags["thorough"], flags["save_device"], flags["save_log"])
     )
     return output.deliver(report, flags)

@@ -69,12 +69,11 @@ def command(suite: str | None, **flags: Any) -> int:
         raise click.UsageError("Give either a suite or flags that describe a convolution.")
     near = [conv for layer in load_suite(suite) for conv in layer.convs] if suite else []
     near += describe(options) if options.keys() & set(_OF_A_SHAPE) else []
-    with output.progress_bar() as progress:
-        report = output.guarded(
-            lambda: hunt(
-                settings, flags["budget"], flags["seed"], near, options, flags["jobs"], flags["cases"], progress
-            )
+    report = output.guarded(
+        lambda progress: hunt(
+            settings, flags["budget"], flags["seed"], near, options, flags["jobs"], flags["cases"], progress
         )
+    )
     if not suite and not options:
         report.command = " ".join(
             [f"cudnndiag hunt --budget {flags['budget']:g} --seed {flags['seed']}", *words_of([settings])]

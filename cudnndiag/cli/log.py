@@ -60,9 +60,10 @@ def command(files: tuple[str, ...], **flags: Any) -> int:
         raise click.UsageError("--save-log keeps the log of a replay, so it needs --replay.")
     output.check_destinations(flags, files)
     settings = shared.one_setting(flags) if flags["replay"] else None
-    with output.progress_bar() as progress:
-        report = output.guarded(
-            lambda: api.diagnose_log(*files or ["-"], replay=settings, save_log=flags["save_log"], progress=progress)
+    report = output.guarded(
+        lambda progress: api.diagnose_log(
+            *files or ["-"], replay=settings, save_log=flags["save_log"], progress=progress
         )
+    )
     write_suite(report, flags["emit_suite"])
     return output.deliver(report, flags)

@@ -42,11 +42,12 @@ def check_destinations(flags: Flags, inputs: Iterable[str | None] = ()) -> None:
             raise InputError(f"{flag} cannot be written: permission denied.")
 
 
-def guarded(make: Callable[[], "Report"]) -> "Report":
+def guarded(make: Callable[["Progress"], "Report"]) -> "Report":
     from cudnndiag.model.report import Report, tool_fault
 
     try:
-        return make()
+        with _progress_bar() as progress:
+            return make(progress)
     except InputError:
         raise
     except KeyboardInterrupt:
@@ -85,7 +86,7 @@ def show(report: "Report", stream: TextIO) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator["Progress"]:
+def _progress_bar() -> Iterator["Progress"]:
     """On a terminal, and only once the work has gone on long enough to need one."""
     started = time.monotonic()
     bars: list[tuple[Any, Any]] = []

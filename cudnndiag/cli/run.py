@@ -45,8 +45,7 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
         copy = cleanup.enter_context(open(flags["save_log"], "wb", buffering=0)) if flags["save_log"] else None
         watched = watch(program, _STANDARD_ERROR if report_on_output else _STANDARD_OUTPUT, copy)
     try:
-        with output.progress_bar() as progress:
-            report = output.guarded(lambda: diagnose_watched(watched, settings, flags["replay"], progress))
+        report = output.guarded(lambda progress: diagnose_watched(watched, settings, flags["replay"], progress))
         log.write_suite(report, flags["emit_suite"])
         code = output.deliver(report, flags)
     except InputError as error:

@@ -2,6 +2,7 @@
 
 import re
 
+from cudnndiag.model.algorithms import knob_name
 from cudnndiag.model.conv import Fragment, Knobs
 from cudnndiag.model.evidence import Attempt
 from cudnndiag.model.finding import Finding
@@ -11,6 +12,7 @@ from cudnndiag.parse.assemble import Described
 from cudnndiag.parse.observed import Failure, Observed
 
 Span = tuple[int, int]
+LIST = r"\[([-\d,\s]{1,120})\]"
 _FAMILIES = ("BAD_PARAM_", "NOT_SUPPORTED_", "INTERNAL_ERROR_", "EXECUTION_FAILED_")
 _STATUS = re.compile(
     r"(?<![=!]= )(?<!case )(CUDNN_STATUS_[A-Z_]{1,60})"
@@ -54,6 +56,12 @@ def pass_near(text: str) -> str | None:
     """The pass that a text names, if it names just one."""
     named = [pass_ for pass_, hint in _PASS_HINTS.items() if re.search(hint, text)]
     return named[0] if len(named) == 1 else None
+
+
+def knobs_in(text: str) -> Knobs:
+    """As cudnn-frontend and XLA write them: k2=1, by the knob's number."""
+    pairs = sorted((int(knob), int(value)) for knob, value in re.findall(r"k(\d{1,3})=(\d{1,9})", text))
+    return tuple((knob_name(knob), value) for knob, value in pairs)
 
 
 def around(text: str, span: Span, before: int, after: int) -> str:

@@ -6,22 +6,21 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
-from cudnndiag.model.algorithms import FRONTEND_OPERATIONS, knob_name
+from cudnndiag.model.algorithms import FRONTEND_OPERATIONS
 from cudnndiag.model.conv import Conv, Fragment
 from cudnndiag.model.dtypes import dtype_named
 from cudnndiag.model.errors import InputError
 from cudnndiag.parse.assemble import Described, Seen, assemble, numbers
 from cudnndiag.parse.limits import MOST_NESTING
 from cudnndiag.parse.observed import Observed, Way
-from cudnndiag.parse.pastes.common import Span, around, first_status, pass_near, pattern, report_failure
+from cudnndiag.parse.pastes.common import LIST, Span, around, first_status, knobs_in, pass_near, pattern, report_failure
 
-_LIST = r"\[([-\d,\s]{1,120})\]"
 _TYPE = r"\[?\"?(\w{1,30})\"?\]?"
 _EVENTS = pattern(
-    rf"CUDNN_BACKEND_TENSOR_DESCRIPTOR : Datatype: {_TYPE} Id: (\d{{1,18}})[^\[]{{1,300}}{_LIST} Str {_LIST}"
+    rf"CUDNN_BACKEND_TENSOR_DESCRIPTOR : Datatype: {_TYPE} Id: (\d{{1,18}})[^\[]{{1,300}}{LIST} Str {LIST}"
     r"(?:[^\[]{1,300}?Alignment: (\d{1,4}))?"
     rf"|CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR : Datatype: {_TYPE} Mode: {_TYPE} Num Dimensions: \d"
-    rf" PadLower {_LIST} PadUpper {_LIST} Dilation {_LIST} Stride {_LIST}"
+    rf" PadLower {LIST} PadUpper {LIST} Dilation {LIST} Stride {LIST}"
     r"|Tag: (Conv\w{1,100})"
     r"|EXECUTION_PLAN_DESCRIPTOR : Conv\w{1,100}?_eng(\d{1,4})((?:_k\d{1,3}=-?\d{1,9}){0,20})"
     r"|(VARIANT_PACK_DESCRIPTOR : has)"
@@ -86,8 +85,7 @@ def _log(text: str, observed: Observed) -> None:
             observed.entry(described)
             tensors, way = {}, None
         elif plan[0] and described:
-            pairs = sorted((int(knob), int(value)) for knob, value in re.findall(r"k(\d+)=(\d+)", plan[1]))
-            knobs = tuple((knob_name(knob), value) for knob, value in pairs)
+            knobs = knobs_in(plan[1])
             conv = described.conv
             pinned = conv.through("graph", int(plan[0]), knobs) if isinstance(conv, Conv) else conv
             way = Way(pinned, "graph", int(plan[0]), knobs)

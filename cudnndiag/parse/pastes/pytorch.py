@@ -12,6 +12,7 @@ from cudnndiag.model.tensor import Shape
 from cudnndiag.parse.assemble import Described, Seen, assemble, numbers
 from cudnndiag.parse.observed import Observed
 from cudnndiag.parse.pastes.common import (
+    LIST,
     Span,
     around,
     first_status,
@@ -22,7 +23,6 @@ from cudnndiag.parse.pastes.common import (
 )
 
 NO_ENGINE_CALL = "PyTorch's search for an engine"
-_LIST = r"\[([-\d,\s]{1,120})\]"
 # A dump's parts, in their order. Any end may be cut off.
 _PARTS = pattern(
     r"(cuDNN error: CUDNN_STATUS)|(data = torch\.randn\()|(ConvolutionParams\b)|(input: TensorDescriptor)"
@@ -34,10 +34,10 @@ _DESCRIPTOR = pattern(
     r"(input|output|weight): \w{1,20}Descriptor \w{1,20} type = (\w{1,40})(?: tensor_format = CUDNN_TENSOR_(\w{1,20}))?"
     r" nbDims = (\d) dimA = ((?:-?\d{1,18}, ?){1,8})(?:strideA = ((?:-?\d{1,18}, ?){1,8}))?"
 )
-_DATA = pattern(rf"torch\.randn\({_LIST}, dtype=torch\.(\w{{1,20}}),")
+_DATA = pattern(rf"torch\.randn\({LIST}, dtype=torch\.(\w{{1,20}}),")
 _LAYER = pattern(
-    rf"nn\.Conv\dd\(-?\d{{1,9}}, (-?\d{{1,9}}), kernel_size={_LIST}, padding={_LIST}, "
-    rf"stride={_LIST}, dilation={_LIST}, "
+    rf"nn\.Conv\dd\(-?\d{{1,9}}, (-?\d{{1,9}}), kernel_size={LIST}, padding={LIST}, "
+    rf"stride={LIST}, dilation={LIST}, "
     r"groups=(\d{1,9})\)"
 )
 _ALGORITHM = pattern(r"(Forward|Backward data|Backward filter) algorithm: (\d{1,2})")
@@ -48,7 +48,7 @@ _NO_ENGINE = pattern(
 )
 _PLAN_FAILED = pattern(r"Plan failed with an? (?:cudnnException|CuDNNError|OutOfMemoryError)[^\n]{0,600}")
 _CHANNELS = pattern(
-    rf"Given (?:groups|(transposed))=(\d{{1,9}}), weight of size {_LIST}, expected input ?{_LIST} to have \d+ channels"
+    rf"Given (?:groups|(transposed))=(\d{{1,9}}), weight of size {LIST}, expected input ?{LIST} to have \d+ channels"
 )
 _TYPES = pattern(r"Input type \(([\w.:]{1,40})\) and (weight|bias) type \(([\w.:]{1,40})\) should be the same")
 
@@ -119,7 +119,7 @@ def _dump(dump: str, traceback: str, observed: Observed) -> None:
     axes = axes or (2 if re.search(r"stride = \[\d+, \d+, 0\]", dump) else 3)
 
     def listed(name: str) -> Shape | None:
-        match = re.search(rf"\b{name} = {_LIST}", dump)
+        match = re.search(rf"\b{name} = {LIST}", dump)
         values = numbers(match and match[1])
         # The arrays always have three entries; in 2-D the last is a filler 0.
         return values and values[:axes]

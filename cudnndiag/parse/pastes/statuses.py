@@ -24,12 +24,9 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         if last is not None and last[0] == status and span[0] - last[1] < _REACH:
             continue
         last = status, span[1]
-        line = (
-            around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2]
-            + around(text, span, 0, 1000).partition("\n")[0]
-        )
         # What stands before the status is a logger's, and may name the host.
         excerpt = around(text, span, 0, 1000).partition("\n")[0]
+        line = around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2] + excerpt
         call, frame = _CALL.search(line), next(iter(frames(line)), None)
         before, after = around(text, span, 600, 0), around(text, span, 0, 600)
         backward = re.search(r"\bbackward\b", before)

@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from cudnndiag.model.algorithms import knob_name
 from cudnndiag.model.conv import Conv, Knobs
 from cudnndiag.model.dtypes import dtype_named
 from cudnndiag.model.tensor import Shape
 from cudnndiag.parse.assemble import Described, Seen, assemble, numbers
 from cudnndiag.parse.observed import Observed
-from cudnndiag.parse.pastes.common import Span, first_status, pattern, report_failure, report_harmless
+from cudnndiag.parse.pastes.common import Span, first_status, knobs_in, pattern, report_failure, report_harmless
 
 _ARRAY = r"\b([a-z]{1,4}\d{1,2}\w{0,8})\[([\d,\s]{1,100})\](?:\{([\d,\s]{1,30})[^}]{0,60}\})?"
 _CALL = pattern(
@@ -87,8 +86,7 @@ def _failure(observed: Observed, described: Described, excerpt: str) -> None:
     knobs: Knobs = ()
     if len(engines) == 1:
         ((digits, choices),) = engines
-        pairs = sorted((int(knob), int(value)) for knob, value in re.findall(r"k(\d{1,3})=(\d{1,9})", choices))
-        number, knobs = int(digits), tuple((knob_name(knob), value) for knob, value in pairs)
+        number, knobs = int(digits), knobs_in(choices)
     if engines and isinstance(described.conv, Conv):
         described = described._replace(conv=described.conv.through("graph", number, knobs))
     outcome = "wrong" if "out-of-bounds write" in excerpt else None

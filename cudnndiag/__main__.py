@@ -1,3 +1,3 @@
-from cudnndiag.cli.main import main
+from cudnndiag.cli.entry import main
 
 main()

@@ -17,7 +17,7 @@ LAYER = conv_of("--shape 2,8,9,9 --api graph")
 # Makes the worker stall or abort as it builds one engine. The real cuDNN does everything else.
 SABOTAGE = """
 import os, sys, time
-if "cudnndiag.worker" in " ".join(sys.orig_argv):
+if sys.argv[1:2] == ["serve"]:
     from cudnndiag.worker import job
     real = job.Job._try
     def sabotaged(self, offer):

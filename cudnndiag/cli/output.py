@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from cudnndiag.cli.entry import INTERRUPTED
 from cudnndiag.cli.flags import Flags
 from cudnndiag.model.errors import InputError
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from cudnndiag.model.report import Progress, Report
 
 BAD_USAGE = 2
-INTERRUPTED = 130
 _WRITTEN = ("output", "save_log", "emit_suite", "save_device")
 
 

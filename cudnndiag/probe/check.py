@@ -23,8 +23,9 @@ from cudnndiag.rules.offers import offer_untested
 
 # Tracing and proving cost many times a run, and of a thousand failures the first ones tell the story.
 _MOST_INVESTIGATED = 20
-# Each variant of a depthwise layer makes cuDNN compile up to three engines, at a second each.
-_DEPTHWISE_LAYOUTS = {"f32": "nchw", "f16": "nhwc", "bf16": "nchw"}
+# Each variant of a depthwise layer makes cuDNN compile engines. For the filter gradient in NCHW with a 16-bit type,
+# the legacy API's heuristics alone take three seconds, which is as long as all the rest.
+_DEPTHWISE_LAYOUTS = {"f32": "nchw", "f16": "nhwc", "bf16": "nhwc"}
 _MOST_JOBS = 6  # one for each of those engines
 
 

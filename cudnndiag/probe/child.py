@@ -6,17 +6,14 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 Event = dict[str, Any]
-# The package's folder is on the path just long enough to import it, so that it cannot shadow anything.
-_BOOT = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import cudnndiag; del sys.path[0]; "
-    "from cudnndiag.worker.{} import main; main()"
-)
+_BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
 _MOST_OUTPUT = 4000
 _EXIT_SECONDS = 30
 
@@ -28,15 +25,21 @@ def logging_variables(destination: Path, per_process: bool = False) -> dict[str,
     return switches | {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGDEST_DBG": name}
 
 
+def new_folder() -> Path:
+    """For the files of children. The caller removes it."""
+    return Path(tempfile.mkdtemp(prefix="cudnndiag-"))
+
+
 class Child:
-    def __init__(self, folder: Path, name: str, module: str, *arguments: str) -> None:
+    def __init__(self, folder: Path, name: str, module: str, device: int | None = None) -> None:
+        """Runs a module of `worker`, with a context on `device` in the making."""
         self.trace = folder / f"{name}.log"
         self._output = folder / f"{name}.out"
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         with self._output.open("wb") as output:
             # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT.format(module), str(Path(__file__).parents[2]), *arguments],
+                [sys.executable, "-P", "-S", _BOOT, module, *([] if device is None else [str(device)])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -73,8 +76,7 @@ class Child:
             return {"event": "timeout", "how": f"the process was stopped after {timeout:g} s without an answer"}
         if event is not None:
             return event
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+        self._wait()
         self.kill()
         code = self._process.returncode
         how = f"was ended by {signal_name(-code)}" if code < 0 else f"exited with {code}"
@@ -93,13 +95,19 @@ class Child:
         except OSError:
             return ""
 
-    def kill(self) -> None:
+    def kill(self, wait: bool = True) -> None:
         self._process.kill()
         with suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):  # a process stuck in the driver outlives even SIGKILL
-            self._process.wait(_EXIT_SECONDS)
+        if wait:
+            self._wait()
+
+    def _wait(self) -> None:
+        """A process stuck in the driver outlives even SIGKILL. Popen's own timeout polls, and is up to 50 ms late."""
+        waiting = threading.Thread(target=self._process.wait, daemon=True)
+        waiting.start()
+        waiting.join(_EXIT_SECONDS)
 
 
 def signal_name(number: int) -> str:

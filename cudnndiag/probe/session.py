@@ -26,6 +26,8 @@ def worker_settings(settings: Settings, copy: locate.Copy | None, python: locate
         "library": str(copy.library) if copy else None,
         "preload": [str(file) for name, file in parts.items() if not name.startswith("adv")],
         "companions": [str(file) for file in locate.companions(copy, python)] if copy else [],
+        # Until it is told otherwise, cuDNN's CUDA runtime would turn to the first GPU.
+        "load_ahead": copy is not None and settings.target is None and settings.device == 0,
         "device": settings.device,
         "target": load_target(settings.target or DEFAULT_TARGET).description,
         "target_named": settings.target is not None,

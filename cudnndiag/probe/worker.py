@@ -1,12 +1,13 @@
 """The parent's end of the worker protocol. Whatever befalls the child becomes an event, and the next gets a new one."""
 
 import shutil
-import tempfile
+import sys
 from pathlib import Path
 from typing import BinaryIO
 
 from cudnndiag.parse.excerpt import failure_in
-from cudnndiag.probe.child import Child, Event
+from cudnndiag.probe import early
+from cudnndiag.probe.child import Child, Event, new_folder
 
 _MOST_TRACE_READ = 1 << 21
 # Loading a gigabyte of libraries from a cold disk is slow, and is not the hang that --timeout is for.
@@ -24,11 +25,11 @@ class StoppedError(Exception):
 class Worker:
     def __init__(self, settings: Event, timeout: float) -> None:
         self._settings, self.timeout = settings, timeout
-        self._folder = Path(tempfile.mkdtemp(prefix="cudnndiag-"))
+        self._folder = new_folder()
         self._traces: list[Path] = []
         self._child: Child | None = None
         self._ready: Event | None = None
-        self._stopped = False
+        self._stopped = self._idle = self._claimed = False
         try:
             self._start()
         except BaseException:
@@ -38,15 +39,19 @@ class Worker:
     def _start(self) -> None:
         if self._stopped:
             raise StoppedError
-        device = [] if self._settings["target_named"] else [str(self._settings["device"])]
-        self._child, self._ready = Child(self._folder, f"worker{len(self._traces)}", "boot", *device), None
+        device = None if self._settings["target_named"] else self._settings["device"]
+        claimed = early.claim() if device == early.DEVICE else None
+        self._child, self._ready = claimed or Child(self._folder, f"worker{len(self._traces)}", "serve", device), None
+        self._claimed = claimed is not None
         self._traces.append(self._child.trace)
         self._child.send(self._settings)
 
     def _receive(self, timeout: float) -> Event:
         child = self._child
         assert child
+        self._idle = False
         event = child.receive(timeout)
+        self._idle = event["event"] == "done"
         if self._stopped:
             raise StoppedError
         if event["event"] == "bug":
@@ -61,6 +66,11 @@ class Worker:
             self._start()
         if self._ready is None:
             event = self._receive(max(self.timeout, LEAST_START_SECONDS))
+            if event["event"] == "died" and self._settings["load_ahead"]:  # see worker/ahead.py
+                self._settings = self._settings | {"load_ahead": False}
+                self._traces.pop().unlink(missing_ok=True)
+                self._retire()
+                return self.ready()
             if event["event"] != "ready":
                 event = {"facts": {}, "failure": {"stage": "crash", "message": event["how"]}}
             elif "failure" in event and self._child:
@@ -135,12 +145,21 @@ class Worker:
             self._child.kill()
         self._child = None
 
-    def stop(self) -> None:
+    def stop(self, wait: bool = True) -> None:
         """Ends the child for good, in the middle of whatever it does. Another thread may call this."""
         self._stopped = True
         if child := self._child:
-            child.kill()
+            child.kill(wait)
+
+    def _may_linger(self) -> bool:
+        """Whether a command may exit during the tenth of a second that the driver takes to free a killed child.
+
+        An idle child holds only its context. That keeps others off an exclusive GPU, though, and Windows cannot remove
+        open files. A caller of the Python API goes on to use the GPU, and has no claimed child.
+        """
+        shared = self._ready is not None and self._ready["facts"].get("exclusive") is False
+        return self._claimed and self._idle and shared and sys.platform != "win32"
 
     def close(self) -> None:
-        self.stop()
+        self.stop(wait=not self._may_linger())
         shutil.rmtree(self._folder, ignore_errors=True)

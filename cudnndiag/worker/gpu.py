@@ -54,6 +54,7 @@ class Gpu:
         self.sm = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.driver_version: int = _checked(driver.cuDriverGetVersion())
         self.total_memory: int = _checked(driver.cuDeviceTotalMem(self._device))
+        self.exclusive = self._attribute("COMPUTE_MODE") != 0
         self.no_kernels: str | None = None
         self._most_blocks = self._attribute("MULTIPROCESSOR_COUNT") * _BLOCKS_PER_SM
         self._kernels: dict[str, Any] = {}

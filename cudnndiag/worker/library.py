@@ -46,9 +46,13 @@ class Cudnn:
         if status:
             raise RefusalError(name, status_name(status), self.last_error())
 
+    @property
+    def has_last_error(self) -> bool:
+        return self.version >= 90000
+
     def last_error(self) -> str | None:
         """What cuDNN has complained of since the last read, which clears it."""
-        if self.version < 90000:
+        if not self.has_last_error:
             return None
         text = ctypes.create_string_buffer(1 << 15)
         self._library.cudnnGetLastErrorString(text, ctypes.c_size_t(len(text)))

@@ -5,6 +5,7 @@ from typing import Any
 
 from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.model.status import version_text
+from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.gpu import Gpu, NoDriverError, NoSuchDeviceError, cuda_version_text
 from cudnndiag.worker.job import Machine
@@ -21,14 +22,14 @@ class StartupError(Exception):
 
 def start(settings: dict[str, Any], facts: dict[str, Any], lifetime: ExitStack) -> Machine | None:
     """Fills `facts` as it goes, so that a failure keeps what was learnt. None: there is no cuDNN to ask."""
-    gpu = None if settings["target_named"] else _open_gpu(settings["device"], facts)
+    gpu = None if settings["target_named"] else _open_gpu(settings, facts)
     if gpu is None:
         device = settings["target"]
         facts.update(gpu=device["deviceName"], sm=device["deviceVer"] // 10, memory_total=device["totalGlobalMem"])
     if settings["library"] is None:
         return None
     try:
-        cudnn = Cudnn(settings["library"], settings["preload"], settings["companions"])
+        cudnn = _open_cudnn(settings)
         facts["cudnn_version"] = version_text(cudnn.version)
         facts["cuda_version"] = cuda_version_text(cudnn.number("cudnnGetCudartVersion"))
     except (OSError, AttributeError) as error:
@@ -50,11 +51,19 @@ def start(settings: dict[str, Any], facts: dict[str, Any], lifetime: ExitStack) 
     return Machine(cudnn, gpu, described, facts["memory_total"])
 
 
-def _open_gpu(index: int, facts: dict[str, Any]) -> Gpu | None:
+def _open_cudnn(settings: dict[str, Any]) -> Cudnn:
+    return Cudnn(settings["library"], settings["preload"], settings["companions"])
+
+
+def _open_gpu(settings: dict[str, Any], facts: dict[str, Any]) -> Gpu | None:
     try:
-        gpu = Gpu(index)
+        gpu = Gpu(settings["device"])
         facts.update(gpu=gpu.name, sm=gpu.sm, memory_total=gpu.total_memory, real_gpu=True)
         facts["driver_version"] = cuda_version_text(gpu.driver_version)
+        facts["exclusive"] = gpu.exclusive
+        # No sooner: the driver loads libraries of its own as it starts, and would wait for the loader's lock.
+        if settings["load_ahead"]:
+            load_ahead(lambda: _open_cudnn(settings))
         gpu.open_context()
     except NoDriverError:
         return None

@@ -1,0 +1,35 @@
+"""Makes cuDNN load its engines and cuBLASLt while the driver is still busy with the context.
+
+cuDNN may tell of a part that does not load only once. So that an attempt gets to hear it, the process ends at any
+complaint here, as it does at a crash, and the parent starts another that loads nothing ahead.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from cudnndiag.worker.backend import Backend
+from cudnndiag.worker.constants import Attr, Kind, Pointwise, Type
+from cudnndiag.worker.graph import data_type
+from cudnndiag.worker.library import Cudnn, RefusalError
+
+
+def load_ahead(open_cudnn: Callable[[], Cudnn]) -> None:
+    with suppress(OSError, AttributeError, RefusalError):
+        cudnn = open_cudnn()
+        if not cudnn.has_last_error:
+            return
+        with cudnn.unlogged(), ExitStack() as cleanup:
+            backend = Backend(cudnn, cleanup)
+            # The first descriptor to be finalized loads the engines, and the first heuristics after that cuBLASLt.
+            backend.make(
+                Kind.POINTWISE_DESCRIPTOR,
+                {
+                    Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, [Pointwise.ADD]),
+                    Attr.POINTWISE_MATH_PREC: data_type("f32"),
+                },
+            )
+            backend.create(Kind.ENGINEHEUR_DESCRIPTOR)
+        if not cudnn.last_error():
+            return
+    os._exit(1)

@@ -5,6 +5,7 @@ Each function imports its own machinery, so that reading a log does not pay for 
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from importlib import import_module
 from os import PathLike, fspath
 
 from cudnndiag.model.command import command_of
@@ -12,6 +13,7 @@ from cudnndiag.model.conv import Conv
 from cudnndiag.model.describe import describe
 from cudnndiag.model.errors import InputError
 from cudnndiag.model.report import Progress, Report, no_progress
+from cudnndiag.model.resources import table
 from cudnndiag.model.settings import Settings, as_list, words_of
 
 File = str | PathLike[str]
@@ -52,10 +54,12 @@ def diagnose(
         raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
     with ExitStack() as cleanup:
         sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
-        # Imported only now, while the children start.
+        # All this is loaded now, while the children start.
         from cudnndiag.probe.compare import side_by_side
         from cudnndiag.probe.examine import examine
 
+        table("known_faults")
+        import_module("cudnndiag.render.as_text")
         reports = [examine(session, convs, every, save_log, session is not sessions[0]) for session in sessions]
         report = side_by_side(reports)
         if minimize:

@@ -7,6 +7,7 @@ from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.model.status import version_text
 from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
+from cudnndiag.worker.blas import wake_blas
 from cudnndiag.worker.gpu import Gpu, NoDriverError, NoSuchDeviceError, cuda_version_text
 from cudnndiag.worker.job import Machine
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
@@ -65,6 +66,8 @@ def _open_gpu(settings: dict[str, Any], facts: dict[str, Any]) -> Gpu | None:
         if settings["load_ahead"]:
             load_ahead(lambda: _open_cudnn(settings))
         gpu.open_context()
+        if settings["load_ahead"]:
+            wake_blas(mapped_libraries())
     except NoDriverError:
         return None
     except NoSuchDeviceError as error:

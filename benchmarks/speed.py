@@ -21,10 +21,12 @@ from cudnndiag.model.suite import Layer, suite_text
 HERE = Path(__file__).parent
 TOOL = [sys.executable, "-m", "cudnndiag"]
 LAYER = ["conv", "--shape", "32,64,56,56", "--pad", "1", "--dtype", "f16"]
+SETTLING_SECONDS = 0.3  # so that no program pays for the driver's freeing of the worker before it
 LINE_LOOP = "import sys\nfor line in open(sys.argv[1]): pass"
 
 
 def once(words, codes=(0,)):
+    time.sleep(SETTLING_SECONDS)
     started = time.perf_counter()
     done = subprocess.run(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     assert done.returncode in codes, (words, done.returncode, done.stderr)

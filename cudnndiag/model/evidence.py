@@ -9,6 +9,9 @@ from cudnndiag.model.tensor import Shape
 
 FAULTS = ("wrong", "crashed", "timeout")
 RUNS = ("ok", "predicted")
+# As an attempt's call, these mean that no engine was offered.
+ENGINE_SEARCH = "cudnnBackendGetAttribute"
+PYTORCH_ENGINE_SEARCH = "PyTorch's search for an engine"
 
 
 @dataclass

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudnndiag.model.conv import Conv, Fragment
-from cudnndiag.model.evidence import Attempt
+from cudnndiag.model.evidence import ENGINE_SEARCH, Attempt
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.reasons import commonest, innermost, unloaded_library
 from cudnndiag.model.status import SUCCESS, is_kind
@@ -182,7 +182,7 @@ class LogReader:
         if thread.unsettled and thread.unsettled.attempt.call == call and not thread.unsettled.attempt.reason:
             thread.unsettled = None
         self._settle(thread)
-        if tracebacks.recovered(record, context) and call != tracebacks.NO_ENGINE:
+        if tracebacks.recovered(record, context) and call != ENGINE_SEARCH:
             self._recovered(record, context)
             return
         if context.arguments and thread.record and context.arguments.text == thread.record.text:
@@ -195,16 +195,16 @@ class LogReader:
         if crashed and record.level != "I":
             self._ruined.add(process)
         subject = self._parsed(context.arguments) if context.arguments else None
-        if subject is None and call in (tracebacks.NO_ENGINE, "cudnnBackendFinalize"):
+        if subject is None and call in (ENGINE_SEARCH, "cudnnBackendFinalize"):
             subject = thread.call  # the heuristics do not repeat the graph that they are about
-        cause = commonest(record.text) if call == tracebacks.NO_ENGINE and record.frames else innermost(record.frames)
+        cause = commonest(record.text) if call == ENGINE_SEARCH and record.frames else innermost(record.frames)
         attempt = Attempt(
             subject.arguments.api if subject else "graph" if "Backend" in call else "legacy",
             "crashed" if crashed else "refused",
             subject.arguments.id if subject else None,
             record.version,
             cause.status
-            if cause and (call == tracebacks.NO_ENGINE or "SUBLIBRARY" in cause.status)
+            if cause and (call == ENGINE_SEARCH or "SUBLIBRARY" in cause.status)
             else None
             if status == SUCCESS
             else status,

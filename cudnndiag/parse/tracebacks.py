@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
+from cudnndiag.model.evidence import ENGINE_SEARCH
 from cudnndiag.model.status import SUCCESS, is_kind
 from cudnndiag.parse.records import Record, record_at
 
-NO_ENGINE = "cudnnBackendGetAttribute"
 _MOST_CANDIDATES = 200
 # Seen in calls that went on to succeed.
 _HARMLESS = re.compile(r"canRunSemiPersist|Desc->isNHWC\(\)|HEUR_MODE_B does not support|get[XYW]Descriptor\(conv")
@@ -21,13 +21,13 @@ class Context(NamedTuple):
 
 
 def call_of(record: Record) -> str:
-    return NO_ENGINE if record.function.startswith(NO_ENGINE) else record.function
+    return ENGINE_SEARCH if record.function.startswith(ENGINE_SEARCH) else record.function
 
 
 def context_of(record: Record, before: str, end: int) -> Context:
     """From the same thread's earlier records, which lie in `before` up to `end`."""
     returned, position, until = record.returned, end, end
-    if call_of(record) == NO_ENGINE:
+    if call_of(record) == ENGINE_SEARCH:
         return Context(returned=returned)
     for _ in range(_MOST_CANDIDATES):
         position = before.rfind(f" function {record.function}() called:", 0, position)
@@ -79,7 +79,7 @@ def recovered(record: Record, context: Context) -> bool:
 
 def may_be_a_search(record: Record, status: str | None) -> bool:
     """Whether a healthy program logs the same on its way to an engine."""
-    if call_of(record) == NO_ENGINE or "Algorithm" in record.function:
-        return not is_kind(status, "BAD_PARAM", "EXECUTION_FAILED") or call_of(record) == NO_ENGINE
+    if call_of(record) == ENGINE_SEARCH or "Algorithm" in record.function:
+        return not is_kind(status, "BAD_PARAM", "EXECUTION_FAILED") or call_of(record) == ENGINE_SEARCH
     gave_up = record.is_execution and any(_GAVE_UP.search(frame.reason) for frame in record.frames[-1:])
     return is_kind(status, "NOT_SUPPORTED") and not gave_up

@@ -26,7 +26,7 @@ _MOST_INVESTIGATED = 20
 # Each variant of a depthwise layer makes cuDNN compile engines. For the filter gradient in NCHW with a 16-bit type,
 # the legacy API's heuristics alone take three seconds, which is as long as all the rest.
 _DEPTHWISE_LAYOUTS = {"f32": "nchw", "f16": "nhwc", "bf16": "nhwc"}
-_MOST_JOBS = 6  # one for each of those engines
+_MOST_JOBS = 5  # more gain nothing, since the driver makes and frees their contexts one at a time
 
 
 def smoke_suite(sm: int | None) -> list[Layer]:

@@ -37,12 +37,17 @@ def examine(
 
 def blamed(findings: list[Finding], session: Session, of_program: bool = False) -> list[Finding]:
     """The findings, with the installation's own in their place where it is at fault."""
-    serious = (finding for finding in findings if finding.severity != "note")
-    if not any(finding.category in ("env", "undetermined") or finding.code == "gpu-full" for finding in serious):
+    suspect = [
+        finding
+        for finding in findings
+        if ((finding.category == "env" or finding.code == "gpu-full") and finding.severity != "note")
+        or (finding.category == "undetermined" and finding.severity == "error")
+    ]
+    if not suspect:
         return findings
     from cudnndiag.probe.installation import with_installation  # its imports would slow every healthy run
 
-    return with_installation(findings, session, of_program)
+    return with_installation(findings, suspect, session, of_program)
 
 
 def report_on(session: Session, cases: list[Case], findings: list[Finding], verdict: str) -> Report:

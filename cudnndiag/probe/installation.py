@@ -77,17 +77,10 @@ class Examination:
         return [finding for finding in self.findings if finding.severity == "error"]
 
 
-def with_installation(findings: list[Finding], session: Session, of_program: bool = False) -> list[Finding]:
-    """Where the installation may be at fault: its own findings, in place of those that would blame a convolution."""
-    suspect = [
-        finding
-        for finding in findings
-        if finding.code == "gpu-full"
-        or (finding.category == "env" and finding.severity != "note")
-        or (finding.category == "undetermined" and finding.severity == "error")
-    ]
-    if not suspect:
-        return findings
+def with_installation(
+    findings: list[Finding], suspect: list[Finding], session: Session, of_program: bool
+) -> list[Finding]:
+    """Where the installation is at fault: its own findings, in place of the suspect ones that follow from them."""
     with loader(session.settings.timeout) as libraries:
         examination = Examination(session, libraries)
         examination.name_holders(suspect)

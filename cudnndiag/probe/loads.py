@@ -16,7 +16,7 @@ class Loader:
         self._succeeded: list[Event] = []
 
     def ask(self, request: Event) -> Event:
-        """The answer has `error` where it failed, and `crashed` too where it took the child with it."""
+        """The answer has `error` where it failed, also where it took the child with it."""
         self._child.send(request)
         event = self._child.receive(self._timeout)
         if event["event"] == "done":
@@ -27,7 +27,7 @@ class Loader:
         for earlier in self._succeeded:  # later parts build on them
             self._child.send(earlier)
             self._child.receive(self._timeout)
-        return {"error": error, "crashed": True}
+        return {"error": error}
 
     def close(self) -> None:
         self._child.kill()

@@ -1,5 +1,6 @@
 """Runs the convolutions of a log again, here, and adds what that shows to the log's report."""
 
+from collections import Counter
 from dataclasses import replace
 
 from cudnndiag.model.conv import Conv
@@ -74,10 +75,7 @@ def replay(report: Report, session: Session, progress: Progress, only_failing: b
         return
     report.evidence = here.evidence
     report.verdict = worst([report.verdict, here.verdict, *(case.verdict for _, case in chosen)])
-    tally: dict[str, int] = {}
-    for _, case in chosen:
-        standing = (case.replay or "not replayed").partition(" (")[0]
-        tally[standing] = tally.get(standing, 0) + 1
+    tally = Counter((case.replay or "not replayed").partition(" (")[0] for _, case in chosen)
     results = ", ".join(f"{count:,} {standing}" for standing, count in tally.items())
     errors = [finding.message for finding in report.findings if finding.severity == "error"]
     report.summary = "; ".join([*errors[:1], f"of {plural(len(chosen), 'convolution pass')} replayed: {results}"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from cudnndiag.model.command import command_of, layer_key
 from cudnndiag.model.conv import Conv
-from cudnndiag.model.evidence import Attempt, Case, Environment
+from cudnndiag.model.evidence import ENGINE_SEARCH, Attempt, Case, Environment
 from cudnndiag.model.finding import Finding, Fix
 from cudnndiag.model.report import Report
 from cudnndiag.model.status import PREFIX
@@ -162,7 +162,7 @@ def section_rows(entries: list[dict[str, Any]]) -> Rows:
 
 
 def evidence_line(finding: Finding) -> str | None:
-    if finding.call == "cudnnBackendGetAttribute":
+    if finding.call == ENGINE_SEARCH:
         said = "the heuristics offered no engine"
     else:
         said = " from ".join(filter(None, (finding.status, finding.call)))

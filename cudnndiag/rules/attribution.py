@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cudnndiag.model.conv import Conv, Fragment
+from cudnndiag.model.evidence import ENGINE_SEARCH
 from cudnndiag.model.status import is_kind
 from cudnndiag.parse.observed import Entry, Failure, Observed, identity
 from cudnndiag.rules import status
@@ -93,4 +94,4 @@ def overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool:
     if attempt.call is None:  # the record's start is cut off, and nearly all such lines are from a search
         return status.from_reason(attempt.reason) is None
     query = attempt.call == "cudnnBackendFinalize" or "Get" in (attempt.call or "") or "Find" in (attempt.call or "")
-    return went_on or (query and attempt.call != "cudnnBackendGetAttribute")
+    return went_on or (query and attempt.call != ENGINE_SEARCH)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from cudnndiag.model.conv import Conv, Fragment
-from cudnndiag.model.evidence import FAULTS, Attempt, Case, Environment
+from cudnndiag.model.evidence import ENGINE_SEARCH, FAULTS, PYTORCH_ENGINE_SEARCH, Attempt, Case, Environment
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.reasons import tells
 from cudnndiag.model.status import is_kind
@@ -118,7 +118,7 @@ def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> l
     if is_kind(attempt.status, "BAD_PARAM_MISALIGNED"):
         return [Finding("misaligned-pointer", "a pointer is less aligned than its tensor declares").citing(attempt)]
     what = "refuses" if attempt.status and refusal else "fails on"
-    what = "offers no engine for" if attempt.call == "cudnnBackendGetAttribute" else what
+    what = "offers no engine for" if attempt.call == ENGINE_SEARCH else what
     finding = status.undetermined(f"cuDNN {what} it, and no rule says why", attempt.status)
     finding.candidates = single_changes(conv, environment.sm)
     return [finding.citing(attempt)]
@@ -143,14 +143,14 @@ def _of_fragment(fragment: Fragment, case: Case) -> list[Finding]:
 def _unexplained_fragment(fragment: Fragment, attempt: Attempt) -> Finding:
     if attempt.outcome == "wrong":
         return Finding("wrong-result", "a convolution gave wrong values")
-    if attempt.call and "search for an engine" in attempt.call:
+    if attempt.call == PYTORCH_ENGINE_SEARCH:
         finding = Finding("undetermined", "PyTorch found no engine, and hides why each one failed")
         finding.details = [
             "Usual causes, none of them shown here: a full GPU; an unsupported type; a broken installation."
         ]
         return finding
     subject = attempt.call or ("a convolution" if fragment != Fragment() else "a call to cuDNN")
-    if attempt.call == "cudnnBackendGetAttribute":
+    if attempt.call == ENGINE_SEARCH:
         subject = "the search for an engine"
     return status.undetermined(f"{subject} failed, and the text shows too little to say why", attempt.status)
 

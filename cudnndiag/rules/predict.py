@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cudnndiag.model.algorithms import algorithm_notes
 from cudnndiag.model.conv import Conv
-from cudnndiag.model.evidence import Attempt, Environment, Shortage
+from cudnndiag.model.evidence import ENGINE_SEARCH, Attempt, Environment, Shortage
 from cudnndiag.model.status import version_tuple
 from cudnndiag.rules import dtype, layout, numerics
 from cudnndiag.rules.obstacles import obstacles
@@ -48,7 +48,7 @@ def amended(conv: Conv, attempt: Attempt) -> Attempt:
         return replace(attempt, outcome="refused", by="rules", reason=finding.message)
     unasked = "RUNTIME_PREREQUISITE_MISSING" in (attempt.status or "") or (
         attempt.id is None
-        and attempt.call == "cudnnBackendGetAttribute"
+        and attempt.call == ENGINE_SEARCH
         and (dtype.may_need_runtime_engine(conv) or (conv.activation and not obstacles(conv, "graph", None)))
     )
     if attempt.outcome == "refused" and unasked:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from cudnndiag.model.conv import RESULTS, Conv
-from cudnndiag.model.evidence import Shortage
+from cudnndiag.model.evidence import ENGINE_SEARCH, Shortage
 from cudnndiag.model.exactness import bias_gradient_as_conv
 from cudnndiag.model.status import SUCCESS, is_kind
 from cudnndiag.worker.buffers import Buffer
@@ -123,7 +123,7 @@ class Job:
             return None
         return {
             "outcome": "refused",
-            "call": "cudnnBackendGetAttribute",
+            "call": ENGINE_SEARCH,
             "reason": cudnn.last_error(),
             "no_engine": True,
         }

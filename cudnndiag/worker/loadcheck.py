@@ -60,7 +60,7 @@ def _gpus() -> Event:
     try:
         nvml.nvmlInit()
         devices = [described(nvml.nvmlDeviceGetHandleByIndex(index)) for index in range(nvml.nvmlDeviceGetCount())]
-        return {"driver": nvml.nvmlSystemGetDriverVersion(), "gpus": devices}
+        return {"gpus": devices}
     except nvml.NVMLError as error:
         return {"error": str(error)}
 

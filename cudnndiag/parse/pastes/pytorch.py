@@ -7,6 +7,7 @@ from typing import Any
 from cudnndiag.model.algorithms import ALGORITHMS
 from cudnndiag.model.conv import Conv, Fragment
 from cudnndiag.model.dtypes import dtype_named
+from cudnndiag.model.evidence import PYTORCH_ENGINE_SEARCH
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.tensor import Shape
 from cudnndiag.parse.assemble import Described, Seen, assemble, numbers
@@ -22,7 +23,6 @@ from cudnndiag.parse.pastes.common import (
     report_harmless,
 )
 
-NO_ENGINE_CALL = "PyTorch's search for an engine"
 # A dump's parts, in their order. Any end may be cut off.
 _PARTS = pattern(
     r"(cuDNN error: CUDNN_STATUS)|(data = torch\.randn\()|(ConvolutionParams\b)|(input: TensorDescriptor)"
@@ -65,7 +65,7 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
     for match in _NO_ENGINE.finditer(text):
         traceback = around(text, match.span(), 600, 0)
         described = Described(Fragment(pass_=None if "backward" in traceback else pass_near(traceback)))
-        report_failure(observed, described, None, match[0], call=NO_ENGINE_CALL)
+        report_failure(observed, described, None, match[0], call=PYTORCH_ENGINE_SEARCH)
     _other_errors(text, observed)
 
 

@@ -1,0 +1,123 @@
+"""What makes the start and the end quick changes no diagnosis, and leaves nothing behind."""
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from cudnndiag import Settings, diagnose
+from cudnndiag.probe import early, session
+from cudnndiag.probe.child import Child
+from tests.support import ENVIRONMENT, codes, convs_of, has_driver, run
+from tests.support.installations import Installation
+from tests.test_doctor import DAMAGE
+
+# Notes each worker that starts. Without a driver, a stand-in takes it up to the context, where it falls back to
+# predictions. The real cuDNN does everything else.
+HOOK = """
+import os, sys
+if sys.argv[1:2] == ["serve"]:
+    open({started!r}, "a").write(f"{{os.getpid()}}\\n")
+    if {stand_in}:
+        from cudnndiag.worker import startup
+        class Gpu:
+            name, sm, total_memory, driver_version, exclusive = "stand-in", 90, 1 << 30, 13000, {exclusive}
+            def __init__(self, index): pass
+            def open_context(self): raise startup.NoDriverError
+        def open_gpu(settings, facts, real=startup._open_gpu):
+            real(settings, facts)
+            del facts["real_gpu"]
+        startup.Gpu, startup._open_gpu = Gpu, open_gpu
+"""
+
+
+@pytest.fixture
+def watch(tmp_path, monkeypatch):
+    """Sets the hook, and gives a function for the process ids of the workers so far."""
+
+    def begin(exclusive=False):
+        started = tmp_path / "started"
+        started.touch()
+        hook = HOOK.format(started=str(started), stand_in=not has_driver(), exclusive=exclusive)
+        (tmp_path / "sitecustomize.py").write_text(hook)
+        monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}")
+        return lambda: started.read_text().split()
+
+    return begin
+
+
+def run_watched(arguments, folder):
+    (folder / "tmp").mkdir()
+    done = run(arguments, env={"PYTHONPATH": os.environ["PYTHONPATH"], "TMPDIR": str(folder / "tmp")})
+    assert not list((folder / "tmp").iterdir())
+    return done
+
+
+@pytest.mark.parametrize("flags", ["", "--device 0", "--target h200"])
+def test_a_command_starts_one_worker(watch, tmp_path, flags):
+    workers = watch()
+    done = run_watched(f"conv --shape 2,8,9,9 --save-log {tmp_path}/saved.log {flags}", tmp_path)
+    assert (done.returncode in (0, 3), done.stderr, len(workers())) == (True, "", 1)
+    assert "cudnnSetConvolutionNdDescriptor" in (tmp_path / "saved.log").read_text()
+
+
+@pytest.mark.parametrize("arguments", ["conv --no-such-flag", "conv --shape 2,8,9,9 --cudnn nowhere"])
+def test_a_worker_that_was_not_needed_is_ended(watch, tmp_path, arguments):
+    workers = watch()
+    assert run_watched(arguments, tmp_path).returncode == 2
+    assert not any(Path("/proc", pid).exists() for pid in workers())
+
+
+def test_the_early_worker_serves_only_the_first_gpu():
+    with early.head_start():
+        session.Session(Settings(device=1)).worker.close()
+        session.Session(Settings(target="h200")).worker.close()
+        unclaimed = early.claim()
+        assert unclaimed
+        unclaimed.kill()
+
+
+def test_engines_and_cublaslt_are_loaded_before_the_first_convolution(watch):
+    watch()
+    with session.Session(Settings()) as opened:
+        loaded = " ".join(opened.environment.libraries)
+    assert ("libcudnn_engines_precompiled" in loaded, "libcublasLt" in loaded) == (True, True)
+
+
+@pytest.mark.parametrize("kind", ["missing", "first missing", "cut short", "emptied", "no cuBLASLt", "no zlib"])
+def test_loading_ahead_hides_no_damage(watch, tmp_path, monkeypatch, kind):
+    installation = Installation(tmp_path / "env")
+    DAMAGE[kind][0](installation)
+    watch()
+
+    def seen():
+        report = diagnose(convs_of("--shape 2,8,9,9 --pass fwd"), Settings(python=str(installation.python)))
+        attempts = [(each.outcome, each.id, each.status, each.reason) for each in report.convolutions[0].attempts]
+        return report.verdict, codes(report), attempts
+
+    ahead, usual = seen(), session.worker_settings
+    monkeypatch.setattr(session, "worker_settings", lambda *given: usual(*given) | {"load_ahead": False})
+    assert ahead == seen()
+
+
+def test_a_crash_while_loading_ahead_gets_a_second_worker(watch, tmp_path):
+    workers = watch()
+    with (tmp_path / "sitecustomize.py").open("a") as hook:
+        hook.write("    from cudnndiag.worker import startup; startup.load_ahead = lambda _: os.abort()\n")
+    report = diagnose(convs_of("--shape 2,8,9,9"))
+    assert (codes(report), len(workers())) == ([], 2)
+    assert all(case.working for case in report.convolutions)
+
+
+@pytest.mark.skipif(has_driver(), reason="needs the stand-in, since a real GPU's mode is not ours to set")
+@pytest.mark.parametrize(
+    ("command", "exclusive", "waits"), [(True, False, False), (True, True, True), (False, False, True)]
+)
+def test_only_a_command_on_a_shared_gpu_does_not_wait_for_its_worker(watch, monkeypatch, command, exclusive, waits):
+    watch(exclusive)
+    waited, kill = [], Child.kill
+    monkeypatch.setattr(Child, "kill", lambda child, wait=True: (waited.append(wait), kill(child)))
+    with early.head_start() if command else nullcontext():
+        diagnose(convs_of("--shape 2,8,9,9"))
+    assert waited == [waits]

@@ -1,6 +1,7 @@
 """What needs a device. Each test runs live on a GPU, and anywhere from a recording."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -169,7 +170,10 @@ def test_a_replay_says_whether_a_failure_recurs(machine, file, standing, code):
 def test_the_built_in_suite_is_verified(machine):
     report = check()
     assert (report.verdict, report.findings) == ("ok", [])
-    assert all([attempt.verified for attempt in case.attempts] == [True, True] for case in report.convolutions)
+    verified = Counter(
+        tuple(attempt.verified and attempt.api for attempt in case.attempts) for case in report.convolutions
+    )
+    assert verified == {("legacy", "graph"): 152, ("graph",): 1}
 
 
 def test_a_suite_vets_an_upgrade(machine, tmp_path):

@@ -25,8 +25,8 @@ if sys.argv[1:2] == ["serve"]:
             name, sm, total_memory, driver_version, exclusive = "stand-in", 90, 1 << 30, 13000, {exclusive}
             def __init__(self, index): pass
             def open_context(self): raise startup.NoDriverError
-        def open_gpu(settings, facts, real=startup._open_gpu):
-            real(settings, facts)
+        def open_gpu(settings, facts, emit, real=startup._open_gpu):
+            real(settings, facts, emit)
             del facts["real_gpu"]
         startup.Gpu, startup._open_gpu = Gpu, open_gpu
 """
@@ -92,9 +92,10 @@ def test_loading_ahead_hides_no_damage(watch, tmp_path, monkeypatch, kind):
     watch()
 
     def seen():
-        report = diagnose(convs_of("--shape 2,8,9,9 --pass fwd"), Settings(python=str(installation.python)))
+        settings, log = Settings(python=str(installation.python)), tmp_path / "saved.log"
+        report = diagnose(convs_of("--shape 2,8,9,9 --pass fwd"), settings, save_log=log)
         attempts = [(each.outcome, each.id, each.status, each.reason) for each in report.convolutions[0].attempts]
-        return report.verdict, codes(report), attempts
+        return report.verdict, codes(report), attempts, "Unable to load" in log.read_text()
 
     ahead, usual = seen(), session.worker_settings
     monkeypatch.setattr(session, "worker_settings", lambda *given: usual(*given) | {"load_ahead": False})
@@ -108,6 +109,14 @@ def test_a_crash_while_loading_ahead_gets_a_second_worker(watch, tmp_path):
     report = diagnose(convs_of("--shape 2,8,9,9"))
     assert (codes(report), len(workers())) == ([], 2)
     assert all(case.working for case in report.convolutions)
+
+
+def test_a_crash_after_loading_ahead_is_not_forgiven(watch, tmp_path):
+    workers = watch()
+    with (tmp_path / "sitecustomize.py").open("a") as hook:
+        hook.write("    from cudnndiag.worker import startup; startup.version_text = lambda _: os.abort()\n")
+    report = diagnose(convs_of("--shape 2,8,9,9"))
+    assert (report.verdict, codes(report), len(workers())) == ("failed", ["startup-failed"], 1)
 
 
 @pytest.mark.skipif(has_driver(), reason="needs the stand-in, since a real GPU's mode is not ours to set")

@@ -81,8 +81,10 @@ def test_a_fault_of_the_tool_is_undetermined(tmp_path):
     assert (code, codes(report)) == (3, ["tool-fault"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_ends_the_child_too(tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "times"), [(signal.SIGINT, 1), (signal.SIGINT, 10), (signal.SIGTERM, 1), (signal.SIGKILL, 1)]
+)
+def test_a_signal_ends_the_child_too(tmp_path, number, times):
     process = subprocess.Popen(
         [*COMMAND, "conv", "--shape", "2,8,9,9", "--target", "h200", "--format", "json"],
         env=ENVIRONMENT | sabotage(tmp_path, "time.sleep(99)", always=True),
@@ -91,7 +93,9 @@ def test_a_signal_ends_the_child_too(tmp_path, number):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
-    process.send_signal(number)
+    for _ in range(times):
+        process.send_signal(number)
+        time.sleep(0.001)
     output, errors = process.communicate(timeout=60)
     wait_for(lambda: is_gone((tmp_path / "pid").read_text()))
     assert errors == b""

@@ -4,16 +4,31 @@ import gc
 import os
 import signal
 import sys
+import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
 INTERRUPTED = 130
+_ECHO_SECONDS = 0.5
 _GPU_COMMANDS = ("conv", "check", "hunt", "doctor")
 _NOT_THE_FIRST_GPU = ("--target", "--device", "--help", "-h")
 
 
-def _interrupt(number: int, frame: object) -> NoReturn:
-    raise KeyboardInterrupt
+def _catch_signals() -> None:
+    """A CI system cancels a job with SIGTERM, and the child and its files must go then too."""
+    quiet_until = 0.0
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal quiet_until
+        # A wrapper passes on the signal that its whole group got, and that echo would cut the clean-up short.
+        if time.monotonic() >= quiet_until:
+            quiet_until = time.monotonic() + _ECHO_SECONDS
+            raise KeyboardInterrupt
+
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+            signal.signal(number, interrupt)
 
 
 def _head_start(words: list[str]) -> AbstractContextManager[None]:
@@ -26,10 +41,6 @@ def _head_start(words: list[str]) -> AbstractContextManager[None]:
 
 
 def main() -> NoReturn:
-    # A CI system cancels a job with SIGTERM, and the child and its files must go then too.
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), _interrupt)
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115, it lives as long as the process
@@ -37,6 +48,7 @@ def main() -> NoReturn:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
+        _catch_signals()
         with _head_start(sys.argv[1:]):
             from cudnndiag.cli.main import dispatch
 

@@ -23,16 +23,22 @@ from cudnndiag.rules.offers import offer_untested
 
 # Tracing and proving cost many times a run, and of a thousand failures the first ones tell the story.
 _MOST_INVESTIGATED = 20
-# Each variant of a depthwise layer makes cuDNN compile engines. For the filter gradient in NCHW with a 16-bit type,
-# the legacy API's heuristics alone take three seconds, which is as long as all the rest.
-_DEPTHWISE_LAYOUTS = {"f32": "nchw", "f16": "nhwc", "bf16": "nhwc"}
+# Each variant of a depthwise layer makes cuDNN compile up to three engines.
+_DEPTHWISE_LAYOUTS = {"f32": "nchw", "f16": "nhwc", "bf16": "nchw"}
 _MOST_JOBS = 5  # more gain nothing, since the driver makes and frees their contexts one at a time
+
+
+def _variant(conv: Conv, dtype: str, layout: str) -> Conv:
+    conv = conv.typed(dtype, "f32").laid_out(layout)
+    # The legacy API's heuristics take three seconds over this pass, as long as the whole suite without it.
+    slow = conv.groups > 1 and dtype == "bf16" and conv.pass_ == "wgrad"
+    return conv.but(api="graph") if slow else conv
 
 
 def smoke_suite(sm: int | None) -> list[Layer]:
     dtypes = ("f32", "f16", "bf16") if (sm or 0) >= FIRST_WITH_BF16 else ("f32", "f16")
     return [
-        Layer(f"{layer.name}-{dtype}-{layout}", [conv.typed(dtype, "f32").laid_out(layout) for conv in layer.convs])
+        Layer(f"{layer.name}-{dtype}-{layout}", [_variant(conv, dtype, layout) for conv in layer.convs])
         for layer in load_suite(DATA / "smoke.toml")
         for dtype in dtypes
         for layout in LAYOUTS

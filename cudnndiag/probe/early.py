@@ -12,16 +12,20 @@ _unclaimed: list[Child] = []
 
 @contextmanager
 def head_start() -> Iterator[None]:
-    folder = None
+    folder = child = None
     try:
         with suppress(OSError):  # it happens again when the command starts its worker, and is reported then
             folder = new_folder()
-            _unclaimed.append(Child(folder, "early", "serve", DEVICE))
+            child = Child(folder, "early", "serve", DEVICE)
+            _unclaimed.append(child)
         yield
     finally:
-        if child := claim():
-            child.kill()
+        if unneeded := claim():
+            unneeded.kill()
         if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+        if folder and child and folder.exists():  # Windows and NFS keep the open files of a child that is still ending
+            child.kill()
             shutil.rmtree(folder, ignore_errors=True)
 
 

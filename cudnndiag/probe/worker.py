@@ -1,7 +1,6 @@
 """The parent's end of the worker protocol. Whatever befalls the child becomes an event, and the next gets a new one."""
 
 import shutil
-import sys
 from pathlib import Path
 from typing import BinaryIO
 
@@ -65,8 +64,10 @@ class Worker:
         if self._child is None:
             self._start()
         if self._ready is None:
-            event = self._receive(max(self.timeout, LEAST_START_SECONDS))
-            if event["event"] == "died" and self._settings["load_ahead"]:  # see worker/ahead.py
+            loading_ahead = False
+            while (event := self._receive(max(self.timeout, LEAST_START_SECONDS)))["event"] == "ahead":
+                loading_ahead = event["loading"]
+            if event["event"] == "died" and loading_ahead:  # see worker/ahead.py
                 self._settings = self._settings | {"load_ahead": False}
                 self._traces.pop().unlink(missing_ok=True)
                 self._retire()
@@ -154,11 +155,11 @@ class Worker:
     def _may_linger(self) -> bool:
         """Whether a command may exit during the tenth of a second that the driver takes to free a killed child.
 
-        An idle child holds only its context. That keeps others off an exclusive GPU, though, and Windows cannot remove
-        open files. A caller of the Python API goes on to use the GPU, and has no claimed child.
+        An idle child holds only its context. That keeps others off an exclusive GPU, though. A caller of the Python
+        API may go on to use the GPU, and has no claimed child.
         """
         shared = self._ready is not None and self._ready["facts"].get("exclusive") is False
-        return self._claimed and self._idle and shared and sys.platform != "win32"
+        return self._claimed and self._idle and shared
 
     def close(self) -> None:
         self.stop(wait=not self._may_linger())

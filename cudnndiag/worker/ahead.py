@@ -19,7 +19,8 @@ def load_ahead(open_cudnn: Callable[[], Cudnn]) -> None:
         cudnn = open_cudnn()
         if not cudnn.has_last_error:
             return
-        with cudnn.unlogged(), ExitStack() as cleanup:
+        # Logged, since cuDNN's one warning of a part that it can do without belongs in a saved log.
+        with ExitStack() as cleanup:
             backend = Backend(cudnn, cleanup)
             # The first descriptor to be finalized loads the engines, and the first heuristics after that cuBLASLt.
             backend.make(

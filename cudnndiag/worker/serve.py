@@ -1,6 +1,6 @@
 """The worker's main loop.
 
-The first request holds the settings, and is answered by `ready`. Every later one is answered by events up to `done`.
+The first request holds the settings, and is answered by events up to `ready`; every later one by events up to `done`.
 """
 
 import os
@@ -32,7 +32,7 @@ def _answer(machine: Machine, request: Event, channel: Channel) -> Event:
 def _serve(channel: Channel) -> None:
     facts: Event = {}
     try:
-        machine = start(channel.requests.get(), facts, ExitStack())
+        machine = start(channel.requests.get(), facts, ExitStack(), channel.emit)
     except StartupError as error:
         channel.emit({"event": "ready", "facts": facts, "failure": error.failure})
         return

@@ -1,13 +1,14 @@
 """Opens the GPU and cuDNN, and says what it found or at which stage it failed."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.model.status import version_text
 from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.blas import wake_blas
+from cudnndiag.worker.channel import Event
 from cudnndiag.worker.gpu import Gpu, NoDriverError, NoSuchDeviceError, cuda_version_text
 from cudnndiag.worker.job import Machine
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
@@ -21,9 +22,9 @@ class StartupError(Exception):
         self.failure = {"stage": stage, "message": message, "status": status, "call": call}
 
 
-def start(settings: dict[str, Any], facts: dict[str, Any], lifetime: ExitStack) -> Machine | None:
+def start(settings: Event, facts: Event, lifetime: ExitStack, emit: Callable[[Event], None]) -> Machine | None:
     """Fills `facts` as it goes, so that a failure keeps what was learnt. None: there is no cuDNN to ask."""
-    gpu = None if settings["target_named"] else _open_gpu(settings, facts)
+    gpu = None if settings["target_named"] else _open_gpu(settings, facts, emit)
     if gpu is None:
         device = settings["target"]
         facts.update(gpu=device["deviceName"], sm=device["deviceVer"] // 10, memory_total=device["totalGlobalMem"])
@@ -52,11 +53,11 @@ def start(settings: dict[str, Any], facts: dict[str, Any], lifetime: ExitStack) 
     return Machine(cudnn, gpu, described, facts["memory_total"])
 
 
-def _open_cudnn(settings: dict[str, Any]) -> Cudnn:
+def _open_cudnn(settings: Event) -> Cudnn:
     return Cudnn(settings["library"], settings["preload"], settings["companions"])
 
 
-def _open_gpu(settings: dict[str, Any], facts: dict[str, Any]) -> Gpu | None:
+def _open_gpu(settings: Event, facts: Event, emit: Callable[[Event], None]) -> Gpu | None:
     try:
         gpu = Gpu(settings["device"])
         facts.update(gpu=gpu.name, sm=gpu.sm, memory_total=gpu.total_memory, real_gpu=True)
@@ -64,7 +65,9 @@ def _open_gpu(settings: dict[str, Any], facts: dict[str, Any]) -> Gpu | None:
         facts["exclusive"] = gpu.exclusive
         # No sooner: the driver loads libraries of its own as it starts, and would wait for the loader's lock.
         if settings["load_ahead"]:
+            emit({"event": "ahead", "loading": True})
             load_ahead(lambda: _open_cudnn(settings))
+            emit({"event": "ahead", "loading": False})
         gpu.open_context()
         if settings["load_ahead"]:
             wake_blas(mapped_libraries())

@@ -102,6 +102,15 @@ def test_loading_ahead_hides_no_damage(watch, tmp_path, monkeypatch, kind):
     assert ahead == seen()
 
 
+def test_a_part_that_cudnn_does_without_is_named_and_nothing_is_loaded_ahead(watch, tmp_path):
+    installation = Installation(tmp_path / "env")
+    installation.rewrite("heuristic", lambda _: b"")
+    workers = watch()
+    report = diagnose(convs_of("--shape 2,8,9,9 --pass fwd --layout nhwc"), Settings(python=str(installation.python)))
+    (broken,) = (finding for finding in report.findings if finding.code == "broken-library")
+    assert ("libcudnn_heuristic" in broken.message, len(workers())) == (True, 2)
+
+
 def test_a_crash_while_loading_ahead_gets_a_second_worker(watch, tmp_path):
     workers = watch()
     with (tmp_path / "sitecustomize.py").open("a") as hook:

@@ -1,9 +1,11 @@
 """What a running process has really loaded."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 _MAPPED = re.compile(r"/.*/lib(?:cudnn|cublasLt|nvrtc\.)[^/]*$")
+ENGINE_PARTS = {"heuristic", "engines_precompiled", "engines_runtime_compiled"}  # of cuDNN 9
 
 
 def mapped_libraries(process: str = "self") -> list[str]:
@@ -13,3 +15,8 @@ def mapped_libraries(process: str = "self") -> list[str]:
     except OSError:
         return []
     return sorted({match[0] for line in lines if ("cu" in line or "nvrtc" in line) and (match := _MAPPED.search(line))})
+
+
+def engine_parts_in(libraries: Iterable[str]) -> set[str]:
+    """Where one of the first two does not load, cuDNN goes on without it, on runtime-compiled engines alone."""
+    return ENGINE_PARTS & {Path(file).name.partition(".")[0].removeprefix("libcudnn_") for file in libraries}

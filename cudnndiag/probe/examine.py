@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from os import PathLike
 
+from cudnndiag.install.mapped import ENGINE_PARTS, engine_parts_in
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import PASS_NAMES, Conv
 from cudnndiag.model.evidence import FAULTS, Case
@@ -43,11 +44,17 @@ def blamed(findings: list[Finding], session: Session, of_program: bool = False) 
         if ((finding.category == "env" or finding.code == "gpu-full") and finding.severity != "note")
         or (finding.category == "undetermined" and finding.severity == "error")
     ]
-    if not suspect:
+    if not suspect and (of_program or not _lacks_engines(session)):
         return findings
     from cudnndiag.probe.installation import with_installation  # its imports would slow every healthy run
 
     return with_installation(findings, suspect, session, of_program)
+
+
+def _lacks_engines(session: Session) -> bool:
+    """No call fails for it, but other engines run than in a whole installation, and some give wrong values."""
+    session.note_libraries()
+    return set() < engine_parts_in(session.environment.libraries) < ENGINE_PARTS
 
 
 def report_on(session: Session, cases: list[Case], findings: list[Finding], verdict: str) -> Report:

@@ -1,0 +1,25 @@
+"""What users stored with a release still opens, and the report still has every field that it had."""
+
+import json
+
+import pytest
+
+from cudnndiag import Settings, check
+from tests.support import DATA, validated
+
+RELEASES = sorted((DATA / "released").iterdir())
+
+
+def fields(value, path=""):
+    if isinstance(value, dict):
+        return {path}.union(*(fields(inner, f"{path}.{key}") for key, inner in value.items()))
+    return {path}.union(*(fields(inner, path) for inner in value)) if isinstance(value, list) else {path}
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_a_stored_suite_and_its_report(folder):
+    suite, stored, h200 = folder / "suite.toml", folder / "report.json", Settings(target="h200")
+    then, now = validated(json.loads(stored.read_text())), json.loads(check(suite, h200).render("json"))
+    assert fields(then) <= fields(now)
+    assert (now["verdict"], now["summary"]) == ("failed", then["summary"])
+    assert check(suite, h200, baseline=stored).verdict == "ok"

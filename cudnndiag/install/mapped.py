@@ -18,5 +18,5 @@ def mapped_libraries(process: str = "self") -> list[str]:
 
 
 def engine_parts_in(libraries: Iterable[str]) -> set[str]:
-    """Where one of the first two does not load, cuDNN goes on without it, on runtime-compiled engines alone."""
+    """Without its heuristics or its precompiled engines, cuDNN goes on with the runtime-compiled ones alone."""
     return ENGINE_PARTS & {Path(file).name.partition(".")[0].removeprefix("libcudnn_") for file in libraries}

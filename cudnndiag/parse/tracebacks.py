@@ -26,7 +26,7 @@ def call_of(record: Record) -> str:
 
 def context_of(record: Record, before: str, end: int) -> Context:
     """From the same thread's earlier records, which lie in `before` up to `end`."""
-    returned, position, until = record.returned, end, end
+    returned, position = record.returned, end
     if call_of(record) == ENGINE_SEARCH:
         return Context(returned=returned)
     for _ in range(_MOST_CANDIDATES):
@@ -39,7 +39,7 @@ def context_of(record: Record, before: str, end: int) -> Context:
         if earlier.level != "I":
             break  # what lies before it belongs to an earlier call
         if earlier.returned is None:
-            return Context(earlier, returned, _reached_engine(record, before, position, until))
+            return Context(earlier, returned, _reached_engine(record, before, position, end))
         if returned:
             break
         returned = earlier.returned
@@ -79,7 +79,9 @@ def recovered(record: Record, context: Context) -> bool:
 
 def may_be_a_search(record: Record, status: str | None) -> bool:
     """Whether a healthy program logs the same on its way to an engine."""
-    if call_of(record) == ENGINE_SEARCH or "Algorithm" in record.function:
-        return not is_kind(status, "BAD_PARAM", "EXECUTION_FAILED") or call_of(record) == ENGINE_SEARCH
+    if call_of(record) == ENGINE_SEARCH:
+        return True
+    if "Algorithm" in record.function:
+        return not is_kind(status, "BAD_PARAM", "EXECUTION_FAILED")
     gave_up = record.is_execution and any(_GAVE_UP.search(frame.reason) for frame in record.frames[-1:])
     return is_kind(status, "NOT_SUPPORTED") and not gave_up

@@ -50,7 +50,8 @@ def diagnose(case: Case, environment: Environment) -> list[Finding]:
     if any(finding.severity == "error" for finding in advice):  # the other faults only follow from the order
         for finding in findings:
             finding.candidates = []
-        advice[0].cite_as(findings[0] if findings else advice[0])
+        if findings:
+            advice[0].cite_as(findings[0])
     if "channel-mismatch" in covered:
         covered.add("groups-inferred")
     return findings + [finding for finding in advice if finding.code not in covered]

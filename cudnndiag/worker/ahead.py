@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 
 from cudnndiag.install.mapped import ENGINE_PARTS, engine_parts_in, mapped_libraries
 from cudnndiag.worker.backend import Backend
-from cudnndiag.worker.constants import Attr, Kind, Pointwise, Type
-from cudnndiag.worker.graph import data_type
+from cudnndiag.worker.constants import Kind, Pointwise
+from cudnndiag.worker.graph import pointwise_function
 from cudnndiag.worker.library import Cudnn, RefusalError
 
 
@@ -23,13 +23,7 @@ def load_ahead(open_cudnn: Callable[[], Cudnn]) -> None:
         with cudnn.unlogged(), ExitStack() as cleanup:
             backend = Backend(cudnn, cleanup)
             # The first descriptor to be finalized loads the engines, and the first heuristics after that cuBLASLt.
-            backend.make(
-                Kind.POINTWISE_DESCRIPTOR,
-                {
-                    Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, [Pointwise.ADD]),
-                    Attr.POINTWISE_MATH_PREC: data_type("f32"),
-                },
-            )
+            pointwise_function(backend, Pointwise.ADD, "f32")
             backend.create(Kind.ENGINEHEUR_DESCRIPTOR)
         if not cudnn.last_error() and engine_parts_in(mapped_libraries()) == ENGINE_PARTS:
             return

@@ -20,8 +20,15 @@ _MOST_NOTES = 32
 _UNSET = -1
 
 
-def data_type(dtype: str) -> Values:
+def _data_type(dtype: str) -> Values:
     return Type.DATA_TYPE, [constant(Data, DTYPES[dtype].cudnn)]
+
+
+def pointwise_function(backend: Backend, mode: Pointwise, precision: str) -> c_void_p:
+    return backend.make(
+        Kind.POINTWISE_DESCRIPTOR,
+        {Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, [mode]), Attr.POINTWISE_MATH_PREC: _data_type(precision)},
+    )
 
 
 class GraphPlanner:
@@ -37,7 +44,7 @@ class GraphPlanner:
         if max(map(abs, tensor.strides + tensor.shape)) >= 2**63:
             raise RefusalError(None, None, f"the strides of {name} do not fit in 64 bits")
         attributes = {
-            Attr.TENSOR_DATA_TYPE: data_type(tensor.dtype),
+            Attr.TENSOR_DATA_TYPE: _data_type(tensor.dtype),
             Attr.TENSOR_DIMENSIONS: int64s(*tensor.shape),
             Attr.TENSOR_STRIDES: int64s(*tensor.strides),
             Attr.TENSOR_UNIQUE_ID: int64s(_UIDS[name]),
@@ -52,7 +59,7 @@ class GraphPlanner:
         convolution = self._backend.make(
             Kind.CONVOLUTION_DESCRIPTOR,
             {
-                Attr.CONVOLUTION_COMP_TYPE: data_type(conv.compute),
+                Attr.CONVOLUTION_COMP_TYPE: _data_type(conv.compute),
                 Attr.CONVOLUTION_CONV_MODE: (Type.CONVOLUTION_MODE, [constant(Mode, MODES[conv.mode])]),
                 Attr.CONVOLUTION_SPATIAL_DIMS: int64s(len(conv.pad)),
                 Attr.CONVOLUTION_PRE_PADDINGS: int64s(*conv.pad),
@@ -73,10 +80,7 @@ class GraphPlanner:
         between = conv.tensor("y")._replace(dtype=precision)
 
         def pointwise(mode: Pointwise, source: c_void_p, result: c_void_p, more: dict[Attr, Values]) -> c_void_p:
-            function = self._backend.make(
-                Kind.POINTWISE_DESCRIPTOR,
-                {Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, [mode]), Attr.POINTWISE_MATH_PREC: data_type(precision)},
-            )
+            function = pointwise_function(self._backend, mode, precision)
             attributes = {
                 Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: descriptors(function),
                 Attr.OPERATION_POINTWISE_XDESC: descriptors(source),

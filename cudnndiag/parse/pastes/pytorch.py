@@ -64,9 +64,14 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         yield start, end
     for match in _NO_ENGINE.finditer(text):
         traceback = around(text, match.span(), 600, 0)
-        described = Described(Fragment(pass_=None if "backward" in traceback else pass_near(traceback)))
+        described = Described(Fragment(pass_=_pass_of(traceback)))
         report_failure(observed, described, None, match[0], call=PYTORCH_ENGINE_SEARCH)
     _other_errors(text, observed)
+
+
+def _pass_of(traceback: str) -> str | None:
+    """A traceback through `backward` does not say which gradient failed."""
+    return None if "backward" in traceback else pass_near(traceback)
 
 
 def _dumps(text: str) -> Iterator[Span]:
@@ -136,13 +141,7 @@ def _dump(dump: str, traceback: str, observed: Observed) -> None:
     if x.dtype == "f32" and re.search(r"allow_tf32 = false|cudnn\.allow_tf32 = False", dump):
         settings["math"] = "fma"
     algorithm = _ALGORITHM.search(dump)
-    pass_ = (
-        _PASSES[" ".join(algorithm[1].split())]
-        if algorithm
-        else None
-        if "backward" in traceback
-        else pass_near(traceback)
-    )
+    pass_ = _PASSES[" ".join(algorithm[1].split())] if algorithm else _pass_of(traceback)
     number = int(algorithm[2]) if algorithm and pass_ and int(algorithm[2]) < len(ALGORITHMS[pass_]) else None
     described = assemble(x, tensors.get("weight", Seen()), tensors.get("output"), **settings, pass_=pass_)
     if isinstance(described.conv, Conv):

@@ -11,7 +11,7 @@ from hypothesis import given
 from cudnndiag.model.conv import RESULTS
 from cudnndiag.model.evidence import Attempt
 from cudnndiag.model.exactness import bias_gradient_as_conv
-from cudnndiag.probe.session import _judged
+from cudnndiag.probe.attempts import _judged
 from cudnndiag.rules.numerics import kind_of
 from cudnndiag.worker import compiler, verify
 from cudnndiag.worker.buffers import Buffer

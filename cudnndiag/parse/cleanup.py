@@ -26,19 +26,9 @@ _PREFIX = re.compile(
     r"|[IWEF]\d{4} [\d:.]{8,20} +\d+ [\w./]{1,100}:\d+\]) ?"
 )
 _MOST_PREFIXES = 12
-_SIGNS = (
-    "cudnn", "cuda", "engine", "dnn library", "dima", "convolution", "convdims", "weight", "torch.nn", "cublas",
-    "algorithm", "descriptor", "out of memory", "oom when", "dnn impl",
-)  # fmt: skip
 _DIGITS = str.maketrans("123456789", "0" * 9)
 _USUAL_WIDTHS = (72, 76, 78, 79, 80, 100, 120, 132)
 _STARTS_AFRESH = re.compile(r" *(?:[iweIWE]!|\w+: (?:type|location)=|Time: |Process=|$)")
-
-
-def has_sign(text: str) -> bool:
-    """Whether a text might hold anything that a reader knows. Most of a program's output does not."""
-    lowered = text.lower()
-    return any(sign in lowered for sign in _SIGNS)
 
 
 def lines_of(text: str) -> list[str]:

@@ -11,6 +11,8 @@ from cudnndiag.model.finding import Finding
 from cudnndiag.parse.assemble import Described
 from cudnndiag.parse.limits import MOST_CONVOLUTIONS, MOST_FAILURES
 
+_MOST_GAPS = 20
+
 
 class Way(NamedTuple):
     """One way in which a convolution was run."""
@@ -70,7 +72,7 @@ class Observed:
     records: int = 0
     dropped: int = 0
     unread_error: str | None = None  # the last line that shows an error of any kind
-    incomplete: bool = False  # reading stopped before the end
+    gaps: dict[str, None] = field(default_factory=dict)  # why the input was not read whole
     null_gpu: bool = False
     has_arguments: bool = False
 
@@ -109,6 +111,11 @@ class Observed:
             raise InputError(f"the input has over {MOST_FAILURES:,} distinct messages, which is the limit.")
         else:
             self.findings[key] = finding
+
+    def lose(self, why: str) -> None:
+        """Some input was cut short, skipped or lost, so the verdict cannot be ok. `why` is a sentence for the user."""
+        if len(self.gaps) < _MOST_GAPS:
+            self.gaps[why] = None
 
     def note_version(self, version: str | None) -> None:
         if version and len(self.versions) < 20:

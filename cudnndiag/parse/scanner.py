@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudnndiag.model.errors import InputError
-from cudnndiag.parse.cleanup import has_sign, lines_of
+from cudnndiag.parse.cleanup import lines_of
 from cudnndiag.parse.limits import LONGEST_LINE
 from cudnndiag.parse.records import HEADER, UNKNOWN_CALL
+from cudnndiag.parse.signs import has_sign
 
 _BATCH = 1 << 18
 _MOST_HELD = 1 << 22  # without a record's start in it

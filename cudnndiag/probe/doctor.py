@@ -9,6 +9,7 @@ from cudnndiag.install import locate
 from cudnndiag.install.survey import Survey
 from cudnndiag.model.describe import describe
 from cudnndiag.model.evidence import Case
+from cudnndiag.model.files import replacing
 from cudnndiag.model.finding import Finding, merged
 from cudnndiag.model.report import Report, worst
 from cudnndiag.model.settings import Settings
@@ -92,7 +93,8 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
 def _save_device(session: Session, path: str, report: Report) -> None:
     answer = session.worker.ask("device") if session.on_gpu and not session.failure else {}
     if "device" in answer:
-        Path(path).write_text(json.dumps(answer["device"], indent=1, sort_keys=True) + "\n", encoding="utf-8")
+        with replacing(path) as file:
+            file.write(json.dumps(answer["device"], indent=1, sort_keys=True).encode() + b"\n")
         report.notices.append(f"The GPU's description is in {path}; --target {path} uses it.")
         return
     why = (

@@ -1,21 +1,23 @@
 """One cuDNN on one real or described GPU: runs convolutions, and judges what the worker measured."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property
 from os import PathLike
 from types import TracebackType
 from typing import Self
 
 from cudnndiag.install import locate
-from cudnndiag.model.conv import Conv, as_tuples
+from cudnndiag.model.conv import Conv
 from cudnndiag.model.errors import InputError
-from cudnndiag.model.evidence import FAULTS, RUNS, Attempt, Case, Check, Environment, Example, Shortage, Stray
+from cudnndiag.model.evidence import FAULTS, Case, Environment
+from cudnndiag.model.files import replacing
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.settings import Settings
 from cudnndiag.model.target import DEFAULT_TARGET, load_target, target_names
+from cudnndiag.probe.attempts import attempt_of, relevant
 from cudnndiag.probe.child import Event
 from cudnndiag.probe.worker import Worker
-from cudnndiag.rules import numerics, predict, startup
+from cudnndiag.rules import predict, startup
 from cudnndiag.rules.diagnose import verdict_of
 
 
@@ -99,7 +101,7 @@ class Session:
     def save_trace(self, path: str | PathLike[str] | None, append: bool = False) -> None:
         try:
             if path is not None:
-                with open(path, "ab" if append else "wb") as destination:
+                with open(path, "ab") if append else replacing(path) as destination:
                     self.worker.save_trace(destination)
         except OSError as error:
             raise InputError(f"the log cannot be saved as {path}: {error.strerror}.") from None
@@ -111,51 +113,9 @@ class Session:
                 case.attempts.append(predict.by_rules(conv, api, self.environment))
                 continue
             request = {"conv": conv.to_message(), "api": api, "every": every, "timed": timed, "traced": traced}
-            attempts = [self._attempt(conv, api, event) for event in self.worker.attempts(request)]
-            case.attempts += _relevant(attempts, every)
+            events = self.worker.attempts(request)
+            attempts = [attempt_of(event, conv, api, self.environment, self.on_gpu) for event in events]
+            case.attempts += relevant(attempts, every)
         case.verdict = verdict_of(case)
         case.executions = sum(not attempt.step for attempt in case.having("ok", *FAULTS)) if self.on_gpu else 0
         return case
-
-    def _attempt(self, conv: Conv, api: str, event: Event) -> Attempt:
-        if event["outcome"] == "accepted":
-            return predict.by_rules(conv, api, self.environment)
-        known = {field.name: as_tuples(event[field.name]) for field in fields(Attempt) if field.name in event}
-        attempt = Attempt(api, cudnn_version=self.environment.cudnn_version, **known)
-        if attempt.id is None and not attempt.step:
-            attempt = replace(attempt, id=conv.pinned)
-        if attempt.shortage:
-            return replace(attempt, shortage=Shortage(*attempt.shortage))
-        if attempt.outcome == "ran":
-            return _judged(conv, attempt, event.get("check"))
-        if attempt.outcome == "built":
-            attempt = replace(attempt, outcome="predicted")
-        return attempt if self.on_gpu else predict.amended(conv, attempt)
-
-
-def _judged(conv: Conv, attempt: Attempt, measured: Event | None) -> Attempt:
-    if measured is None:
-        return replace(attempt, outcome="ok")
-    check = Check(**{name: as_tuples(value) for name, value in measured.items()})
-    check = replace(
-        check, example=check.example and Example(*check.example), strays=tuple(Stray(*stray) for stray in check.strays)
-    )
-    if numerics.is_wrong(conv, check):
-        return replace(attempt, outcome="wrong", check=check)
-    return replace(attempt, outcome="ok", check=check, unchecked=numerics.why_unchecked(conv, check))
-
-
-def _relevant(attempts: list[Attempt], every: bool) -> list[Attempt]:
-    """One attempt for each algorithm or engine. Without `every`, refusals on the way to a success are no news."""
-    by_id: dict[tuple[str | None, int | None], Attempt] = {}
-    for attempt in attempts:
-        earlier = by_id.get((attempt.step, attempt.id))
-        if earlier is None or (earlier.outcome in ("refused", "skipped") and attempt.outcome != "refused"):
-            by_id[attempt.step, attempt.id] = attempt
-    kept = list(by_id.values())
-    picked = next((attempt for attempt in kept if attempt.outcome in RUNS + FAULTS and not attempt.step), None)
-    return [
-        replace(attempt, picked=True) if attempt is picked and attempt.id is not None else attempt
-        for attempt in kept
-        if every or picked is None or attempt is picked or attempt.step
-    ]

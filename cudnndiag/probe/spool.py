@@ -46,8 +46,7 @@ class Spool:
         # Opened for each step, since a launcher can start more processes than we may have open files.
         with self._path.open("r+b", buffering=0) as file:
             if size - self._read > MOST_BACKLOG:
-                self._observed.notices["The program logged faster than it could be read, so parts were skipped."] = None
-                self._observed.incomplete = True
+                self._observed.lose("The program logged faster than it could be read, so parts were skipped.")
                 self._read = size - min(_KEPT_ON_DROP, MOST_BACKLOG // 2)
                 self._feed(b"\n\n")
             file.seek(self._read)
@@ -79,8 +78,8 @@ class Spool:
                 self._stream.feed(self._decoder.decode(data))
             except InputError as limit:
                 # The program runs on whatever we think of its log, and its file must still be emptied.
-                self._observed.notices[f"Reading stopped early: {limit}"] = None
-                self._observed.incomplete, self._stream = True, None
+                self._observed.lose(f"Reading stopped early: {limit}")
+                self._stream = None
 
     def _save(self, data: bytes) -> None:
         try:

@@ -176,7 +176,7 @@ def _notes(observed: Observed, searched: int, findings: list[Finding]) -> list[F
 
 
 def _report(observed: Observed, cases: list[Case], findings: list[Finding], of_program: bool) -> Report:
-    report = Report("ok", "log", "", observed.environment, cases, findings, list(observed.notices))
+    report = Report("ok", "log", "", observed.environment, cases, findings, [*observed.gaps, *observed.notices])
     if len(observed.versions) > 1:
         report.notices.append(f"The input comes from several versions of cuDNN: {listing(observed.versions)}.")
     if observed.dropped:
@@ -202,7 +202,7 @@ def _report(observed: Observed, cases: list[Case], findings: list[Finding], of_p
             "undetermined",
             "cuDNN refused something, and the log does not show if it mattered",
         )
-    elif observed.incomplete:
+    elif observed.gaps:
         report.verdict, report.summary = "undetermined", "not all of the log could be read"
     elif cases:
         report.summary = f"{seen}, and no failure is shown (values not checked)"

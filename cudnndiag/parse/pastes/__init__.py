@@ -6,10 +6,10 @@ do not see those, so that a status is reported once, by the reader that knows th
 
 import re
 
-from cudnndiag.parse.cleanup import has_sign
 from cudnndiag.parse.loader import loader_failure
 from cudnndiag.parse.observed import Observed
 from cudnndiag.parse.pastes import cuda, frontend, julia, pytorch, statuses, tensorflow, versions, xla
+from cudnndiag.parse.signs import has_sign
 
 _READERS = (versions.read, pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, statuses.read, cuda.read)
 _ANY_ERROR = re.compile(

@@ -91,7 +91,9 @@ class Attempt:
     notes: tuple[str, ...] = ()
     workspace: int | None = None
     time_ms: float | None = None
-    picked: bool = False  # the one that a framework would take
+    picked: bool = False  # the one that a framework would take: the first to run that PyTorch does not block
+    first_choice: bool = False  # the first to run in the heuristics' order
+    blocked: bool = False  # by PyTorch's built-in rules
     check: Check | None = None
     unchecked: str | None = None  # why the values prove nothing
     shortage: Shortage | None = None

@@ -2,8 +2,10 @@
 
 from dataclasses import fields, replace
 
+from cudnndiag.model.blocks import pytorch_blocks
 from cudnndiag.model.conv import Conv, as_tuples
 from cudnndiag.model.evidence import FAULTS, RUNS, Attempt, Check, Environment, Example, Shortage, Stray
+from cudnndiag.model.status import version_tuple
 from cudnndiag.probe.child import Event
 from cudnndiag.rules import numerics, predict
 
@@ -15,6 +17,9 @@ def attempt_of(event: Event, conv: Conv, api: str, environment: Environment, on_
     attempt = Attempt(api, cudnn_version=environment.cudnn_version, **known)
     if attempt.id is None and not attempt.step:
         attempt = replace(attempt, id=conv.pinned)
+    if api == "graph" and environment.cudnn_version:
+        version = _version_number(environment.cudnn_version)
+        attempt = replace(attempt, blocked=pytorch_blocks(conv, attempt.id, version, environment.sm))
     if attempt.shortage:
         return replace(attempt, shortage=Shortage(*attempt.shortage))
     if attempt.outcome == "ran":
@@ -22,6 +27,11 @@ def attempt_of(event: Event, conv: Conv, api: str, environment: Environment, on_
     if attempt.outcome == "built":
         attempt = replace(attempt, outcome="predicted")
     return attempt if on_gpu else predict.amended(conv, attempt)
+
+
+def _version_number(text: str) -> int:
+    major, minor, patch = version_tuple(text)
+    return major * (10000 if major >= 9 else 1000) + minor * 100 + patch
 
 
 def _judged(conv: Conv, attempt: Attempt, measured: Event | None) -> Attempt:
@@ -44,9 +54,12 @@ def relevant(attempts: list[Attempt], every: bool) -> list[Attempt]:
         if earlier is None or (earlier.outcome in ("refused", "skipped") and attempt.outcome != "refused"):
             by_id[attempt.step, attempt.id] = attempt
     kept = list(by_id.values())
-    picked = next((attempt for attempt in kept if attempt.outcome in RUNS + FAULTS and not attempt.step), None)
+    ran = [attempt for attempt in kept if attempt.outcome in RUNS + FAULTS and not attempt.step]
+    # Where PyTorch blocks the first choice, XLA and C programs still take it, so both are reported.
+    first = next(iter(ran), None)
+    picked = next((attempt for attempt in ran if not attempt.blocked), None)
     return [
-        replace(attempt, picked=True) if attempt is picked and attempt.id is not None else attempt
+        attempt if attempt.id is None else replace(attempt, picked=attempt is picked, first_choice=attempt is first)
         for attempt in kept
-        if every or picked is None or attempt is picked or attempt.step
+        if every or not ran or attempt in ran or attempt.step
     ]

@@ -4,14 +4,13 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from cudnndiag.model.algorithms import FRONTEND_OPERATIONS
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.evidence import FAULTS, Attempt, Case
 from cudnndiag.model.finding import Candidate, Finding, Fix
 from cudnndiag.model.words import size
 from cudnndiag.probe.session import Session
-from cudnndiag.rules import algo
+from cudnndiag.rules import algo, errata
 from cudnndiag.rules.changes import with_api, with_attempt, with_dtype, with_other_layout
 from cudnndiag.rules.numerics import ENGINE_FAULTS
 from cudnndiag.rules.obstacles import single_changes
@@ -148,14 +147,8 @@ class Prover:
 
 
 def _with_errata(fix: Fix, conv: Conv, engine: int) -> Fix:
-    operation = FRONTEND_OPERATIONS[conv.pass_]
-    # PyTorch compares the range with the cuDNN that it was compiled against, so the range is left open.
-    rule = {
-        "rule_id": f"{operation}_eng{engine}",
-        "operation": operation,
-        "engine": engine,
-        "cudnn_version_start": 8000,
-        "cudnn_version_end": -1,
-    }
-    pytorch = f"block engine {engine} for every shape: save the rule, and set CUDNN_ERRATA_JSON_FILE to that file"
-    return replace(fix, pytorch=pytorch, errata={"version": 1, "rules": [rule]})
+    pytorch = (
+        f"block engine {engine} for every shape: add --save-errata FILE, and set CUDNN_ERRATA_JSON_FILE to that file. "
+        "It replaces PyTorch's own rules, so it repeats them."
+    )
+    return replace(fix, pytorch=pytorch, errata=errata.blocking(conv.pass_, engine))

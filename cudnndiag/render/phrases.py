@@ -1,6 +1,5 @@
 """The wording that the text, Markdown and JUnit reports share."""
 
-import json
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
@@ -127,6 +126,12 @@ def _told(case: Case, word: str, attempts: list[Attempt], alone: bool) -> str:
     return " and ".join(dict.fromkeys(attempt.label(case.conv.pass_) for attempt in named)) + f" {word}"
 
 
+def _standing(attempt: Attempt) -> str:
+    if attempt.blocked and attempt.outcome not in ("refused", "skipped"):
+        return "the first choice, but PyTorch blocks it" if attempt.first_choice else "PyTorch blocks it"
+    return "a framework's pick" if attempt.picked else ""
+
+
 def attempt_rows(case: Case, versions: bool) -> Rows:
     rows = [["cuDNN", "", "outcome", "error", "workspace", "time", "deterministic", "remark"]]
     for attempt in sorted(case.attempts, key=lambda each: (each.api != "legacy", (each.id or 0) * versions)):
@@ -143,7 +148,7 @@ def attempt_rows(case: Case, versions: bool) -> Rows:
                 "" if attempt.workspace is None else size(attempt.workspace),
                 "" if attempt.time_ms is None else f"{attempt.time_ms:.3f} ms",
                 ("yes" if attempt.deterministic else "no") if ran else "",
-                "a framework's pick" if attempt.picked else "" if ran else shorten(remark, 70),
+                _standing(attempt) or ("" if ran else shorten(remark, 70)),
             ]
         )
     return rows if versions else [row[1:] for row in rows]
@@ -184,7 +189,7 @@ def fix_title(fix: Fix, finding: Finding) -> str:
 
 
 def fix_notes(fix: Fix) -> list[tuple[str, str]]:
-    notes = {"cuDNN": fix.cudnn_call, "PyTorch": fix.pytorch, "rule": fix.errata and json.dumps(fix.errata)}
+    notes = {"cuDNN": fix.cudnn_call, "PyTorch": fix.pytorch}
     return [(label, str(text)) for label, text in notes.items() if text]
 
 

@@ -17,9 +17,10 @@ def faults_of(environment: Environment) -> Iterator[Fault]:
     if environment.cudnn_version is None:
         return
     for fault in table("known_faults")["fault"]:
-        first, last = map(version_tuple, fault["versions"])
+        first, *last = map(version_tuple, fault["versions"])
+        version = version_tuple(environment.cudnn_version)
         on_this_gpu = environment.sm is None or fault.get("sm", environment.sm) == environment.sm
-        if first <= version_tuple(environment.cudnn_version) <= last and on_this_gpu:
+        if first <= version and all(version <= end for end in last) and on_this_gpu:
             yield fault
 
 
@@ -27,6 +28,7 @@ def _fits(fault: Fault, conv: Conv) -> bool:
     switches = {
         "strided": max(conv.stride) > 1,
         "dilated": max(conv.dilation) > 1,
+        "depthwise": conv.w[1] == 1 and conv.x[1] > 1,
         "bias": conv.bias and not conv.activation,
         "tf32": conv.dtype == "f32" and conv.math != "fma",
     }
@@ -41,13 +43,19 @@ def _fits(fault: Fault, conv: Conv) -> bool:
     )
 
 
+def _concerns(fault: Fault, conv: Conv, attempt: Attempt) -> bool:
+    if "engine" not in fault:
+        return True
+    # The legacy API hides which engine runs, and a fused graph numbers its engines differently.
+    if attempt.api != "graph" or attempt.id is None or conv.activation:
+        return bool(fault.get("or_unknown_engine"))
+    return bool(attempt.id == fault["engine"])
+
+
 def matches(conv: Conv, attempts: list[Attempt], environment: Environment) -> Iterator[Finding]:
     used = [attempt for attempt in attempts if attempt.outcome != "refused" and not attempt.step]
     for fault in faults_of(environment):
-        concerned = used
-        if "engine" in fault:
-            # A fused graph numbers its engines differently.
-            concerned = [] if conv.activation else [a for a in used if (a.api, a.id) == ("graph", fault["engine"])]
+        concerned = [attempt for attempt in used if _concerns(fault, conv, attempt)]
         if not concerned or not _fits(fault, conv):
             continue
         right_here = all(attempt.verified for attempt in concerned)

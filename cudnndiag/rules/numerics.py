@@ -68,12 +68,23 @@ def fault(conv: Conv, attempt: Attempt) -> Finding:
     if attempt.knobs:
         details.append("knobs: " + " ".join(f"{name}={value}" for name, value in attempt.knobs))
     if attempt.id is not None and check and conv.pinned is None:
-        details.append(
-            "It is the heuristics' first choice, so a framework would use it."
-            if attempt.picked
-            else "It is not the heuristics' first choice: autotuning (cudnn.benchmark, XLA) can still pick it."
-        )
+        details.append(_who_would_use(attempt))
     return Finding(code, message, details, culprit=attempt).citing(attempt)
+
+
+def _who_would_use(attempt: Attempt) -> str:
+    if attempt.blocked:
+        who = (
+            "It is the heuristics' first choice, so XLA or a C program would use it."
+            if attempt.first_choice
+            else "It is not the heuristics' first choice, but XLA's autotuning can still pick it."
+        )
+        return f"{who} PyTorch 2.14 blocks it, unless an errata file replaces its rules; older releases may not."
+    if not attempt.picked:
+        return "It is not the heuristics' first choice: autotuning (cudnn.benchmark, XLA) can still pick it."
+    if attempt.first_choice:
+        return "It is the heuristics' first choice, so a framework would use it."
+    return "PyTorch blocks the heuristics' first choice, so it would use this one."
 
 
 def _damage(conv: Conv, check: Check) -> Iterator[str]:
@@ -123,7 +134,7 @@ def unchecked(attempt: Attempt) -> Finding:
     finding.severity = "warning"
     if "NVRTC" in (attempt.unchecked or ""):
         finding.details = [
-            "Install the NVRTC that matches cuda-bindings: nvidia-cuda-nvrtc-cu12, or nvidia-cuda-nvrtc."
+            "Install an NVRTC that suits the driver: nvidia-cuda-nvrtc-cu12 for CUDA 12, or nvidia-cuda-nvrtc for 13."
         ]
     return finding
 

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import NamedTuple
 
+from cudnndiag.model.blocks import pytorch_blocks
 from cudnndiag.model.conv import RESULTS, Conv
 from cudnndiag.model.evidence import ENGINE_SEARCH, Shortage
 from cudnndiag.model.exactness import bias_gradient_as_conv
@@ -28,6 +29,7 @@ class Machine(NamedTuple):
     gpu: Device | None
     described: c_void_p | None  # the stand-in for a GPU, where this cuDNN takes one
     memory: int  # of that GPU
+    sm: int | None = None
 
 
 class RuinedError(Exception):
@@ -94,7 +96,7 @@ class Job:
 
     def _search(self) -> Event | None:
         """Its own result is for what befalls the convolution as a whole."""
-        cudnn, gpu, described, memory = self._machine
+        cudnn, gpu, described, memory, sm = self._machine
         conv = self._conv
         planner: Planner = (
             LegacyPlanner(cudnn, conv, self._cleanup)
@@ -116,7 +118,10 @@ class Job:
                 continue
             tried = True
             identity = {"id": offer.id, "knobs": offer.knobs, "notes": offer.notes}
-            if self._attempt(identity, partial(self._try, offer)) in ("ran", "built") and not self._every:
+            ran = self._attempt(identity, partial(self._try, offer)) in ("ran", "built")
+            # PyTorch would go on to the next engine, and others would not, so both are tried.
+            blocked = self._api == "graph" and pytorch_blocks(conv, offer.id, cudnn.version, sm)
+            if ran and not blocked and not self._every:
                 break
             self._emit({"event": "begin"})
         if tried or self._resumed:

@@ -50,7 +50,7 @@ def start(settings: Event, facts: Event, lifetime: ExitStack, emit: Callable[[Ev
         raise StartupError("memory", "CUDA_ERROR_OUT_OF_MEMORY") from None
     finally:
         facts["libraries"] = mapped_libraries()
-    return Machine(cudnn, gpu, described, facts["memory_total"])
+    return Machine(cudnn, gpu, described, facts["memory_total"], facts["sm"])
 
 
 def _open_cudnn(settings: Event) -> Cudnn:

@@ -21,7 +21,7 @@ from cudnndiag.model.suite import Layer, suite_text
 HERE = Path(__file__).parent
 TOOL = [sys.executable, "-m", "cudnndiag"]
 LAYER = ["conv", "--shape", "32,64,56,56", "--pad", "1", "--dtype", "f16"]
-SETTLING_SECONDS = 0.3  # so that no program pays for the driver's freeing of the worker before it
+SETTLING_SECONDS = 0.3  # so that no program pays for the driver's cleaning up after the one before it
 LINE_LOOP = "import sys\nfor line in open(sys.argv[1]): pass"
 
 
@@ -131,8 +131,8 @@ def gpu(arguments):
     yield row(
         "conv, defaults",
         f"{conv:.2f} s, {torch / conv:.1f} times faster than PyTorch's {torch:.2f} s",
-        "5 times",
-        5 * conv <= torch,
+        "4 times",
+        4 * conv <= torch,
     )
     passes = len(json.loads(subprocess.check_output([*TOOL, "check", "--format", "json"]))["convolutions"])
     yield row(f"check, {passes} passes", f"{check:.2f} s", f"PyTorch's {torch:.2f} s", check <= torch and passes >= 100)

@@ -1,5 +1,6 @@
 """The verification kernels against NumPy, and each kind of planted damage: on the CPU, and on a GPU if there is one."""
 
+import ctypes
 import shutil
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -29,15 +30,15 @@ def device(request, tmp_path_factory):
         if not shutil.which("g++"):
             pytest.skip("needs g++")
         return HostDevice(tmp_path_factory.mktemp("kernels"))
-    from cuda.bindings import driver
-
     from cudnndiag.worker.gpu import Gpu
 
     gpu = Gpu(0)
     gpu.open_context()
     gpu.load_kernels()
     assert gpu.no_kernels is None
-    gpu.write = lambda address, data: driver.cuMemcpyHtoD(address, data, len(data))
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoD_v2
+    copy.argtypes = (ctypes.c_uint64, ctypes.c_char_p, ctypes.c_size_t)
+    gpu.write = lambda address, data: copy(address, bytes(data), len(data))
     return gpu
 
 

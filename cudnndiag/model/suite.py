@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from cudnndiag.model.conv import Conv
 from cudnndiag.model.describe import describe
 from cudnndiag.model.errors import InputError, did_you_mean
 from cudnndiag.model.options import OPTIONS
-from cudnndiag.model.resources import table
+from cudnndiag.model.resources import parse_toml, table
 from cudnndiag.model.words import shorten
 
 _OWN_KEYS = ("name", "expect")
@@ -38,7 +37,7 @@ def load_suite(path: str | Path) -> list[Layer]:
 
 def parse_suite(text: str, label: str) -> list[Layer]:
     try:
-        document = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        document = parse_toml(re.sub(r"\r\n?", "\n", text))
     except (ValueError, RecursionError) as error:
         odd = (
             " It holds no-break spaces or curly quotes, as from a web page."

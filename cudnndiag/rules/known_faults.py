@@ -12,7 +12,7 @@ from cudnndiag.model.status import version_tuple
 Fault = dict[str, Any]
 
 
-def faults_of(environment: Environment) -> Iterator[Fault]:
+def _applying(environment: Environment) -> Iterator[Fault]:
     """Those of this version, on this architecture or an unknown one."""
     if environment.cudnn_version is None:
         return
@@ -21,6 +21,13 @@ def faults_of(environment: Environment) -> Iterator[Fault]:
         version = version_tuple(environment.cudnn_version)
         on_this_gpu = environment.sm is None or fault.get("sm", environment.sm) == environment.sm
         if first <= version and all(version <= end for end in last) and on_this_gpu:
+            yield fault
+
+
+def faults_of(environment: Environment) -> Iterator[Fault]:
+    """Those that set this installation apart. One that every current cuDNN has is told only where a layer meets it."""
+    for fault in _applying(environment):
+        if len(fault["versions"]) > 1 or ("sm" in fault and environment.sm):
             yield fault
 
 
@@ -54,7 +61,7 @@ def _concerns(fault: Fault, conv: Conv, attempt: Attempt) -> bool:
 
 def matches(conv: Conv, attempts: list[Attempt], environment: Environment) -> Iterator[Finding]:
     used = [attempt for attempt in attempts if attempt.outcome != "refused" and not attempt.step]
-    for fault in faults_of(environment):
+    for fault in _applying(environment):
         concerned = [attempt for attempt in used if _concerns(fault, conv, attempt)]
         if not concerned or not _fits(fault, conv):
             continue

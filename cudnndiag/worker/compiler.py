@@ -2,14 +2,23 @@
 
 import hashlib
 import os
+import re
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from cudnndiag.worker.launches import SOURCE
 
 _DIGEST_BYTES = 32
+_SCRIPT = Path(__file__).with_name("nvrtc.py")
+_NVRTC = re.compile(r"libnvrtc\.so\.\d{1,2}(\.\d)?|nvrtc64_\d{2,3}_0\.dll")
+_WHEEL_FOLDERS = ("cuda_nvrtc/lib", "cu13/lib", "cuda_nvrtc/bin", "cu13/bin/x86_64")
+_LOADER_NAMES = (
+    ("nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll")
+    if sys.platform == "win32"
+    else ("libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so.11.2")
+)
 
 
 class CompileError(Exception):
@@ -21,7 +30,7 @@ def cache_folder() -> Path:
     return Path(root or os.path.expanduser("~/.cache")) / "cudnndiag"
 
 
-def kernel_image(sm: int, driver: int) -> bytes:
+def kernel_image(sm: int, driver: int, near: Sequence[str] = ()) -> bytes:
     source = SOURCE.read_bytes()
     path = cache_folder() / f"kernels-{hashlib.sha256(source).hexdigest()[:16]}-sm{sm}-driver{driver}.bin"
     with suppress(OSError):
@@ -29,7 +38,7 @@ def kernel_image(sm: int, driver: int) -> bytes:
         # The driver trusts an image, and a damaged one can crash it.
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
-    image = _compile(source, sm)
+    image = _compile(sm, driver, near)
     with suppress(OSError):  # a read-only home only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
@@ -38,33 +47,40 @@ def kernel_image(sm: int, driver: int) -> bytes:
     return image
 
 
-def _compile(source: bytes, sm: int) -> bytes:
-    try:
-        from cuda.bindings import nvrtc
-
-        supported = _value(nvrtc.nvrtcGetSupportedArchs())
-    except Exception as error:  # each release of the bindings raises another type
-        raise CompileError(f"NVRTC could not be loaded ({str(error).splitlines()[0][:200]})") from None
-    if sm < min(supported):
-        raise CompileError(f"this NVRTC is too new for sm{sm}")
-    # For a GPU that is newer than NVRTC, the driver finishes the job from PTX.
-    native = sm in supported
-    architecture = f"sm_{sm}" if native else f"compute_{max(known for known in supported if known < sm)}"
-    program = _value(nvrtc.nvrtcCreateProgram(source, SOURCE.name.encode(), 0, [], []))
-    try:
-        if nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture={architecture}".encode()])[0]:
-            log = bytes(_value(nvrtc.nvrtcGetProgramLogSize(program)))
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise CompileError(f"NVRTC could not compile the kernels ({log.decode(errors='replace')[:300].strip()})")
-        kind = "CUBIN" if native else "PTX"
-        image = bytes(_value(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
-        _value(getattr(nvrtc, f"nvrtcGet{kind}")(program, image))
-        return image
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+def _folders(near: Sequence[str]) -> Iterator[Path]:
+    for folder in (Path(file).parent for file in near):
+        yield folder
+        yield from (folder.resolve().parent.parent / inner for inner in _WHEEL_FOLDERS)
+    yield from (Path(entry, "nvidia", inner) for entry in sys.path if entry for inner in _WHEEL_FOLDERS)
+    yield from (Path(sys.prefix, inner) for inner in ("lib", "Library/bin"))
+    toolkits = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
+    yield from (Path(root, inner) for root in toolkits if root for inner in ("lib64", "bin"))
 
 
-def _value(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise CompileError(f"NVRTC failed with {result[0].name}")
-    return result[-1]
+def nvrtc_libraries(near: Sequence[str]) -> list[str]:
+    """The files beside the libraries being diagnosed, then ours and the toolkit's, then names for the loader."""
+    found = []
+    for folder in _folders(near):
+        with suppress(OSError):
+            names = sorted(filter(_NVRTC.fullmatch, os.listdir(folder)), reverse=True)
+            found += [str(folder.resolve() / name) for name in names]
+    return [*dict.fromkeys(found), *_LOADER_NAMES]
+
+
+def _compile(sm: int, driver: int, near: Sequence[str]) -> bytes:
+    import subprocess  # only the first run needs it
+
+    reasons = []
+    for library in nvrtc_libraries(near):
+        words = [sys.executable, "-S", str(_SCRIPT), library, str(SOURCE), str(sm), str(driver)]
+        try:
+            done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True)
+        except OSError as error:
+            raise CompileError(f"no process could be started for NVRTC ({error.strerror})") from None
+        if done.returncode == 0 and done.stdout:
+            return done.stdout
+        reason = " ".join(done.stderr.decode(errors="replace").split())[:300] or "it crashed"
+        # The loader's words for a name that leads to no file.
+        if not reason.startswith((f"{library}: cannot open", f"Could not find module '{library}'")):
+            reasons.append(f"{library}: {reason}")
+    raise CompileError(f"no NVRTC serves here ({reasons[0]})" if reasons else "NVRTC was not found")

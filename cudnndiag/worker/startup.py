@@ -9,7 +9,8 @@ from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.blas import wake_blas
 from cudnndiag.worker.channel import Event
-from cudnndiag.worker.gpu import Gpu, NoDriverError, NoSuchDeviceError, cuda_version_text
+from cudnndiag.worker.driver import NoDriverError
+from cudnndiag.worker.gpu import Gpu, NoSuchDeviceError, cuda_version_text
 from cudnndiag.worker.job import Machine
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import Cudnn, RefusalError
@@ -40,7 +41,7 @@ def start(settings: Event, facts: Event, lifetime: ExitStack, emit: Callable[[Ev
     try:
         if gpu:
             cudnn.create_handle()
-            gpu.load_kernels()
+            gpu.load_kernels([*settings["companions"], settings["library"]])
             facts["memory_free"] = gpu.free_memory()
         elif cudnn.version >= FIRST_WITH_DESCRIBED_DEVICES:
             described = Backend(cudnn, lifetime).described_device(settings["target"])
@@ -62,7 +63,6 @@ def _open_gpu(settings: Event, facts: Event, emit: Callable[[Event], None]) -> G
         gpu = Gpu(settings["device"])
         facts.update(gpu=gpu.name, sm=gpu.sm, memory_total=gpu.total_memory, real_gpu=True)
         facts["driver_version"] = cuda_version_text(gpu.driver_version)
-        facts["exclusive"] = gpu.exclusive
         # No sooner: the driver loads libraries of its own as it starts, and would wait for the loader's lock.
         if settings["load_ahead"]:
             emit({"event": "ahead", "loading": True})

@@ -46,7 +46,8 @@ def test_tensors_larger_than_the_gpu(gpu):
 
 
 def test_without_nvrtc_nothing_is_ok(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['cuda.bindings.nvrtc'] = None")
+    hook = "from cudnndiag.worker import compiler; compiler.nvrtc_libraries = lambda near: []"
+    (tmp_path / "sitecustomize.py").write_text(hook)
     variables = {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(__file__).parents[2]}"}
     code, report = report_of("conv --shape 2,8,16,16", env=variables)
     assert (code, codes(report)) == (3, ["values-unchecked"])

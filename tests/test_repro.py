@@ -1,14 +1,16 @@
 """Printed programs. tests/gpu runs them; here they are compiled."""
 
 import ast
+import lzma
+import re
 import shutil
 
 import pytest
 
 from cudnndiag import Settings, diagnose
 from cudnndiag.model.evidence import Attempt
-from cudnndiag.render import repro_c
-from tests.support import conv_of, convs_of, run
+from cudnndiag.render import repro_c, repro_torch
+from tests.support import DATA, conv_of, convs_of, run
 from tests.support.c_programs import compiled
 
 LAYERS = [
@@ -59,8 +61,26 @@ def test_the_script_is_valid_python(flags):
 def test_the_script_keeps_the_memory_format_and_says_what_it_loses():
     script = repro("--shape 2,8,9,9 --layout nhwc --dtype f16 --compute f16 --engine 0 --pass fwd", "torch")
     assert "memory_format=torch.channels_last" in script
-    assert "#   - engine 0" in script
+    assert "ENGINE = 0 " in script
     assert "#   - the compute type" in script
+
+
+def test_the_script_forces_only_an_engine_that_matters():
+    assert "ENGINE = None" in repro("--shape 2,8,9,9 --pass fwd", "torch")
+    assert "#   - algorithm 1" in repro("--shape 2,8,9,9 --pass fwd --algo 1", "torch")
+    wrong = Attempt("graph", "wrong", 70)
+    script = repro_torch.program(conv_of("--shape 2,8,9,9 --pass wgrad"), wrong, ["$about"])
+    assert all(words in script for words in ("# $about", "ENGINE = 70 ", '"operation": "ConvBwdFilter"'))
+
+
+def test_the_script_reads_the_engine_from_a_real_log(tmp_path):
+    script = ast.parse(repro("--shape 2,8,9,9 --pass fwd", "torch"))
+    script.body = [node for node in script.body if getattr(node, "name", None) == "executed"]
+    names = {"re": re, "log": tmp_path / "log"}
+    exec(compile(script, "repro.py", "exec"), names)
+    assert names["executed"]() == (False, [])
+    names["log"].write_bytes(lzma.decompress((DATA / "logs/torch-wrong-engine-70.log.xz").read_bytes()))
+    assert names["executed"]() == (True, [70])
 
 
 def test_only_the_program_goes_to_standard_output():

@@ -1,52 +1,15 @@
 """The nearest PyTorch script. PyTorch decides much for itself, so the script says what it cannot keep."""
 
 from collections.abc import Iterator
+from string import Template
 
 from cudnndiag.model import exactness
-from cudnndiag.model.conv import Conv
-from cudnndiag.model.describe import transposed_output
+from cudnndiag.model.algorithms import FRONTEND_OPERATIONS
+from cudnndiag.model.conv import RESULTS, Conv
 from cudnndiag.model.dtypes import DTYPES, default_compute
-from cudnndiag.model.evidence import Attempt
+from cudnndiag.model.evidence import FAULTS, RUNS, Attempt
+from cudnndiag.model.resources import DATA
 
-_SCRIPT = '''\
-{about}
-{imports}
-
-{api}import torch
-import torch.nn.functional as F
-
-torch.backends.cudnn.benchmark = {benchmark}
-torch.backends.cudnn.benchmark_limit = 0
-torch.backends.cudnn.deterministic = {deterministic}
-torch.backends.cudnn.allow_tf32 = {tf32}
-torch.manual_seed(0)
-
-
-def values(*shape):
-    """-1, 0 and 1, thinned with zeros so that every right sum is exact."""
-    signs = torch.randint(0, 2, shape) * 2 - 1
-    return (signs * (torch.rand(shape) < {density:.6g})).double()
-
-
-{shifted}def layer(x, w, bias, gradient):
-{body}
-
-
-x, w, gradient = values{input_shape}, values{filter_shape}, {gradient}
-bias = {bias}
-got = layer(
-    {input},
-    {filter},
-    {gpu_bias},
-    {gpu_gradient},
-)
-expected = layer(x, w, bias, gradient)  # in float64 on the CPU, without cuDNN
-error = (got.double().cpu() - expected).abs().nan_to_num(float("inf"))
-# PyTorch may choose an engine that rounds, such as FFT or Winograd.
-wrong = int((error > {share} * expected.abs().max()).sum())
-print(f"cuDNN {{torch.backends.cudnn.version()}}: {{wrong}} of {{error.numel()}} elements are wrong")
-sys.exit(1 if wrong else 0)
-'''
 _SHIFTED = """\
 def shifted(tensor, elements):
     memory = torch.empty(tensor.numel() + elements, dtype=tensor.dtype, device="cuda")
@@ -56,15 +19,22 @@ def shifted(tensor, elements):
 """
 
 
+def _forced_engine(conv: Conv, attempt: Attempt) -> int | None:
+    # A fused graph numbers its engines differently.
+    matters = attempt.outcome in FAULTS or conv.pinned is not None
+    return attempt.id if matters and attempt.api == "graph" and not conv.activation else None
+
+
 def _lost(conv: Conv, attempt: Attempt) -> Iterator[str]:
-    if attempt.id is not None:
+    if attempt.id is not None and _forced_engine(conv, attempt) is None:
         yield f"{attempt.label(conv.pass_)}: PyTorch makes its own choice, and may not pick it"
     kept_not = {
+        "the engine's knobs: PyTorch takes those of the heuristics": bool(conv.knobs),
         "the compute type: PyTorch derives it from the tensors'": conv.compute != default_compute(conv.dtype),
         "the output's type, layout and strides: PyTorch allocates the output": conv.y_dtype != conv.dtype
         or conv.y_layout != conv.layout
         or conv.y_strides is not None,
-        "the output's shape: PyTorch computes it": conv.y != conv.formula_y and not conv.transposed,
+        "the output's shape: PyTorch computes it": conv.y != conv.formula_y,
         "unusual strides and mixed layouts: PyTorch copies such tensors before it calls cuDNN": bool(conv.x_strides)
         or conv.w_layout != conv.layout,
         "alpha, beta and their type": (conv.alpha, conv.beta, conv.scale_type) != (1, 0, None),
@@ -73,62 +43,100 @@ def _lost(conv: Conv, attempt: Attempt) -> Iterator[str]:
         "convolution mode: PyTorch always cross-correlates": conv.mode == "convolution",
         "the math type, beyond whether TF32 is allowed": conv.math in ("tensor-op", "allow-conversion"),
         "uneven padding, which becomes a padded copy": conv.pad != conv.post_pad,
-        "cuDNN's bias and fused calls: PyTorch applies those itself": conv.bias,
+        "cuDNN's bias and fused calls: the script runs the convolution alone": conv.bias,
     }
     yield from (what for what, applies in kept_not.items() if applies)
 
 
-def _body(conv: Conv) -> list[str]:
-    axes, uneven = len(conv.pad), conv.pad != conv.post_pad
-    padding = (0,) * axes if uneven else conv.pad
-    amounts = tuple(amount for ends in zip(conv.pad[::-1], conv.post_pad[::-1], strict=True) for amount in ends)
-    groups = conv.inferred_groups or conv.groups
-    settings = f"stride={conv.stride}, padding={padding}, dilation={conv.dilation}, groups={groups}"
-    if conv.transposed:
-        extra = tuple(a - b for a, b in zip(conv.x[2:], transposed_output(conv)[2:], strict=True))
-        call = f"F.conv_transpose{axes}d(x, w, bias, {settings}, output_padding={extra})"
-        call = f"F.pad({call}, {tuple(-amount for amount in amounts)})" if uneven else call
-    else:
-        call = f"F.conv{axes}d({f'F.pad(x, {amounts})' if uneven else 'x'}, w, bias, {settings})"
-    if conv.layer_pass == "fwd":
-        return [f"return {call}" + ".relu()" * (conv.activation == "relu")]
-    wanted = "x" if conv.layer_pass == "dgrad" else "w"
-    return [f"{wanted}.requires_grad_()", f"return torch.autograd.grad({call}, {wanted}, gradient)[0]"]
+def _padded_evenly(conv: Conv) -> Conv:
+    """Uneven padding as a part of x, which is how frameworks pass it."""
+    if conv.pad == conv.post_pad:
+        return conv
+    sizes = (size + before + after for size, before, after in zip(conv.x[2:], conv.pad, conv.post_pad, strict=False))
+    none = (0,) * len(conv.pad)
+    return conv.but(x=(*conv.x[:2], *sizes), x_strides=None, pad=none, post_pad=none)
+
+
+def _through_cudnn(conv: Conv) -> list[str]:
+    switches = "AUTOTUNE, DETERMINISTIC, TF32"
+    if conv.pass_ == "fwd":
+        return [f"return torch.cudnn_convolution(x, w, PADDING, STRIDE, DILATION, GROUPS, {switches})"]
+    # The end of each axis of x that no window reaches.
+    axes = zip(conv.x[2:], conv.w[2:], conv.pad, conv.stride, conv.dilation, strict=False)
+    rest = tuple((size + 2 * pad - gap * (width - 1) - 1) % max(stride, 1) for size, width, pad, stride, gap in axes)
+    if conv.pass_ == "dgrad":
+        return [
+            "# To cuDNN, a transposed convolution is the data gradient.",
+            f"return torch.cudnn_convolution_transpose(dy, w, PADDING, {rest}, STRIDE, DILATION, GROUPS, {switches})",
+        ]
+    if conv.w[1] == 1 and conv.x[1] > 1:
+        return [
+            "# The transposed layer has the same filter gradient, and PyTorch has no depthwise kernel for it.",
+            f"settings = (STRIDE, PADDING, DILATION, True, {rest}, GROUPS)",
+            "return torch.ops.aten.convolution_backward(x, dy, w, None, *settings, (False, True, False))[1]",
+        ]
+    return [
+        f"settings = (STRIDE, PADDING, DILATION, False, {(0,) * len(rest)}, GROUPS)",
+        "return torch.ops.aten.convolution_backward(dy, x, w, None, *settings, (False, True, False))[1]",
+    ]
+
+
+def _reference(conv: Conv) -> str:
+    call = {
+        "fwd": "F.conv{}d(x, w, None",
+        "dgrad": "torch.nn.grad.conv{}d_input(X_SHAPE, w, dy",
+        "wgrad": "torch.nn.grad.conv{}d_weight(x, W_SHAPE, dy",
+    }[conv.pass_]
+    return f"{call.format(len(conv.pad))}, STRIDE, PADDING, DILATION, GROUPS)"
+
+
+def _is_passed(conv: Conv, name: str) -> bool:
+    # For the filter gradient, PyTorch takes the result's shape and layout from w.
+    return name == "w" or name != RESULTS[conv.pass_]
+
+
+def _on_gpu(conv: Conv, name: str, variable: str) -> str:
+    if not _is_passed(conv, name):
+        return "None"
+    tensor = conv.tensor(name)
+    layout = conv.layout if name == "x" else getattr(conv, f"{name}_layout")
+    moved = f'{variable}.to("cuda", torch.{DTYPES[tensor.dtype].torch})'
+    if layout == "nhwc" and len(tensor.shape) > 3:
+        moved += f".contiguous(memory_format=torch.channels_last{'_3d' * (len(tensor.shape) == 5)})"
+    shift = conv.offset // DTYPES[tensor.dtype].bytes if name == "x" else 0
+    return f"shifted({moved}, {shift})" if shift else moved
 
 
 def program(conv: Conv, attempt: Attempt, about: list[str]) -> str:
-    source, output = ("y", "x") if conv.transposed else ("x", "y")
-
-    def on_gpu(variable: str, name: str) -> str:
-        tensor = conv.tensor(name)
-        layout = conv.layout if name == "x" else getattr(conv, f"{name}_layout")
-        moved = f'{variable}.to("cuda", torch.{DTYPES[tensor.dtype].torch})'
-        if layout == "nhwc" and len(tensor.shape) > 3:
-            moved += f".contiguous(memory_format=torch.channels_last{'_3d' * (len(tensor.shape) == 5)})"
-        shift = conv.offset // DTYPES[tensor.dtype].bytes if name == "x" else 0
-        return f"shifted({moved}, {shift})" if shift else moved
-
     lost = [f"  - {what}" for what in _lost(conv, attempt)]
-    forward = conv.layer_pass == "fwd"
-    output_shape = conv.x if conv.transposed else tuple(max(size, 1) for size in conv.formula_y)
-    with_bias = conv.bias and forward
-    return _SCRIPT.format(
+    engine = _forced_engine(conv, attempt)
+    conv = _padded_evenly(conv.lifted())
+    loose_share = exactness.transform_share(conv.dtype)
+    exact = attempt.check is not None and not attempt.check.tolerance
+    return Template((DATA / "repro.py.in").read_text(encoding="utf-8")).substitute(
         about="\n".join(f"# {line}" for line in [*about, *(["PyTorch cannot keep:", *lost] if lost else [])]),
-        imports="import os\nimport sys" if attempt.api == "legacy" else "import sys",
-        api='os.environ["TORCH_CUDNN_V8_API_DISABLED"] = "1"  # the legacy API\n' * (attempt.api == "legacy"),
-        benchmark=attempt.id is not None and (conv.pinned is not None or not attempt.picked),
+        engine=engine,
+        operation=FRONTEND_OPERATIONS[conv.pass_],
+        expected_to_run=attempt.outcome in RUNS + FAULTS,
+        legacy=int(attempt.api == "legacy"),
+        autotune=engine is None and attempt.id is not None and (conv.pinned is not None or not attempt.picked),
         deterministic=conv.deterministic,
         tf32=conv.math != "fma",
-        density=exactness.input_density(conv),
+        stride=conv.stride,
+        padding=conv.pad,
+        dilation=conv.dilation,
+        groups=conv.inferred_groups or conv.groups,
+        x_shape=conv.x,
+        w_shape=conv.w,
+        y_shape=tuple(max(size, 1) for size in conv.formula_y),
+        density=f"{exactness.input_density(conv):.6g}",
         shifted=_SHIFTED * bool(conv.offset),
-        body="\n".join(f"    {line}" for line in _body(conv)),
-        input_shape=conv.tensor(source).shape,
-        filter_shape=conv.w,
-        gradient="None" if forward else f"values{output_shape}",
-        bias=f"values({output_shape[1]})" if with_bias else "None",
-        input=on_gpu("x", source),
-        filter=on_gpu("w", "w"),
-        gpu_bias=f'bias.to("cuda", torch.{DTYPES[conv.tensor(source).dtype].torch})' if with_bias else "None",
-        gpu_gradient="None" if forward else on_gpu("gradient", output),
-        share=exactness.transform_share(conv.dtype),
+        through_cudnn="\n".join(f"    {line}" for line in _through_cudnn(conv)),
+        reference=_reference(conv),
+        inputs=", ".join(f"values({name.upper()}_SHAPE)" if _is_passed(conv, name) else "None" for name in "xwy"),
+        gpu_x=_on_gpu(conv, "x", "x"),
+        gpu_w=_on_gpu(conv, "w", "w"),
+        gpu_dy=_on_gpu(conv, "y", "dy"),
+        loose_share=loose_share,
+        share=0 if exact else loose_share,
     )

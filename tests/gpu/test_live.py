@@ -1,6 +1,5 @@
 """What a recording cannot show: real memory, real compilers and real frameworks."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -95,38 +94,6 @@ def test_the_c_repro_agrees_with_the_report(tmp_path, gpu, flags, code):
     report = diagnose(convs_of(flags), repro="c")
     done = run_program([compiled(report.convolutions[0].repro, tmp_path)], LD_LIBRARY_PATH=str(gpu.copy.folder))
     assert (report.exit_code(), done.returncode) == (code, code), done.stdout
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--shape 2,8,9,9 --layout nhwc --dtype f16 --pass fwd --activation relu --post-pad 1 --offset 2",
-        "--shape 2,8,5,6,7 --transposed --stride 2 --output-pad 1 --pass wgrad --api legacy --groups 2",
-    ],
-)
-def test_the_pytorch_repro_of_a_healthy_layer_passes(tmp_path, flags):
-    pytest.importorskip("torch")
-    script = tmp_path / "repro.py"
-    assert run(f"conv {flags} --repro torch --output {script}").returncode == 0
-    done = run_program([sys.executable, script])
-    assert (done.returncode, " 0 of " in done.stdout) == (0, True), done.stderr
-
-
-def test_pytorch_obeys_the_errata_rule(tmp_path):
-    pytest.importorskip("torch")
-    report = diagnose(convs_of(f"{BAD_GRADIENT} --engine 70"), repro="torch")
-    rules, script = tmp_path / "errata.json", tmp_path / "repro.py"
-    rules.write_text(json.dumps(report.findings[0].fixes[0].errata))
-    script.write_text(report.convolutions[0].repro)
-    log = {"CUDNN_FRONTEND_LOG_INFO": "1", "CUDNN_FRONTEND_LOG_FILE": "stdout"}
-    plain = run_program([sys.executable, script], **log)
-    ruled = run_program([sys.executable, script], CUDNN_ERRATA_JSON_FILE=str(rules), **log)
-    assert "ConvBwdFilter_eng70" in plain.stdout
-    assert ruled.returncode == 0
-    timed = [line for line in ruled.stdout.splitlines() if "ConvBwdFilter_eng" in line and "took" in line]
-    assert timed, ruled.stdout[-3000:]
-    assert not any("_eng70" in line for line in timed)
-    assert any("_eng70" in line and "took" in line for line in plain.stdout.splitlines())
 
 
 def test_run_turns_no_engine_into_a_shape_and_a_cause():

@@ -16,19 +16,28 @@ def finding_entry(code: str) -> Entry:
     return {"code": code} | {name: entry[name] for name in ("category", "rule", "why", "fixes")} | commands
 
 
-def status_entry(status: str) -> Entry:
-    """A sub-code without an entry of its own takes its family's."""
-    current = RENAMED.get(status, status)
-    former = next((old for old, new in RENAMED.items() if new == current), current)
-    entries, name = table("statuses"), current.removeprefix(PREFIX)
+def _family(status: str) -> tuple[Entry, str]:
+    """A sub-code without an entry of its own takes its family's. Gives the entry, and the rest of the name."""
+    entries, name = table("statuses"), RENAMED.get(status, status).removeprefix(PREFIX)
     family = max((key for key in entries if name.startswith(key)), key=len, default=None)
     entry = entries[family] if family else {"meaning": "Not known.", "causes": [], "next": None}
-    detail = name.removeprefix(family or name).strip("_").replace("_", " ").lower()
+    return entry, name.removeprefix(family or name).strip("_").replace("_", " ").lower()
+
+
+def causes_of(status: str) -> list[Entry]:
+    return list(_family(status)[0]["causes"])
+
+
+def status_entry(status: str) -> Entry:
+    current = RENAMED.get(status, status)
+    former = next((old for old, new in RENAMED.items() if new == current), current)
+    entry, detail = _family(status)
     return {
         "status": status,
         "number": next((number for number, each in STATUSES_9.items() if each == current), None),
         "number_before_9": next((number for number, each in STATUSES_8.items() if each == former), None),
         **entry,
+        "causes": [cause["cause"] for cause in entry["causes"]],
         "meaning": entry["meaning"] + (f" This sub-code says: {detail}." if detail else ""),
     }
 

@@ -35,6 +35,16 @@ def worst(verdicts: Iterable[str]) -> str:
 
 
 @dataclass
+class Basis:
+    """What a verdict rests on, beyond the report's own cases and findings. `model/verdict.py` weighs it."""
+
+    target_named: bool = False  # the user asked for a prediction
+    compared: int = 0  # right results of cases that the report does not list
+    shows_work: bool = False  # the input shows cuDNN at work
+    gaps: list[str] = field(default_factory=list)  # why something was not read or not done
+
+
+@dataclass
 class Report:
     verdict: str  # ok, failed or undetermined
     evidence: str  # executed, predicted, rules or log
@@ -48,6 +58,7 @@ class Report:
     every_attempt: bool = False  # show the table of algorithms and engines
     interrupted: bool = False
     sections: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # further tables, by title
+    basis: Basis = field(default_factory=Basis)
 
     def exit_code(self, fail_on: str = "error") -> int:
         if fail_on == "warning" and any(finding.severity == "warning" for finding in self.findings):

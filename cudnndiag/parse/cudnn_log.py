@@ -31,6 +31,8 @@ _WANTED = re.compile(
 )
 # All that differs between two executions of one plan, but for the low bits that give a pointer's alignment.
 _VARYING = re.compile(r"0x[0-9a-f]+(?=[0-9a-f]{2};)")
+_WHOLE_END = re.compile(r"Process=\d+; Thread=[^\n]*\Z")
+_CUT_SHORT = "A record of cuDNN's log is cut short, so the text does not show how that call ended."
 _LOOK_BACK = 1 << 21
 _MOST_REMEMBERED = 4096
 _MOST_TRACE = 8000
@@ -75,14 +77,21 @@ class LogReader:
                     self._executing.confirmed = True
             elif record := record_at(records, match.start() - 3):
                 observed.moment += 1
+                if record.owner is None and record.level != "I":
+                    observed.lose(_CUT_SHORT)
                 if len(self._threads) > _MOST_REMEMBERED:
-                    self.finish()
+                    self._settle_all()
                 self._follow(record, self._threads.setdefault(record.owner, _Thread()), records, match.start())
         self._earlier.append(records)
         while sum(map(len, self._earlier)) - len(self._earlier[0]) > _LOOK_BACK:
             self._earlier.popleft()
 
     def finish(self) -> None:
+        if self._earlier and not _WHOLE_END.search(self._earlier[-1].rstrip()[-400:]):
+            self._observed.lose(_CUT_SHORT)
+        self._settle_all()
+
+    def _settle_all(self) -> None:
         for thread in self._threads.values():
             self._settle(thread)
         self._threads.clear()
@@ -128,7 +137,7 @@ class LogReader:
             call = None
             if arguments:
                 conv = arguments.described.conv
-                whole = isinstance(conv, Conv) or (conv.pass_ is not None and conv.x is not None and record.owner)
+                whole = isinstance(conv, Conv) or (conv.pass_ is not None and conv.x is not None)
                 entry = self._observed.entry(arguments.described) if whole and not arguments.virtual else None
                 if entry and arguments.remark:
                     entry.remarks[arguments.remark] = None
@@ -169,7 +178,9 @@ class LogReader:
         if call.arguments.null:
             message = f"{record.function} was given a null {call.arguments.null}"
             observed.say(Finding("null-pointer", message, call=record.function))
-        if record.is_execution or internal:
+        if record.owner is None and isinstance(call.way.conv, Fragment):
+            entry.cut_short = True
+        elif record.is_execution or internal:
             entry.executions[call.way] += 1
             thread.earlier_success, entry.last_success, entry.confirmed = entry.last_success, observed.moment, False
         elif _builds(record):
@@ -221,7 +232,7 @@ class LogReader:
     def _take_back(self, thread: _Thread) -> None:
         """The thread's latest call was counted as a success, and was none."""
         if thread.record and thread.call and (entry := thread.call.entry):
-            if thread.record.is_execution:
+            if thread.record.is_execution and entry.executions[thread.call.way]:
                 entry.executions[thread.call.way] -= 1
                 entry.last_success = thread.earlier_success
             elif _builds(thread.record):

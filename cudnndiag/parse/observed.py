@@ -2,16 +2,44 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cudnndiag.model.conv import Conv, Fragment, Knobs
 from cudnndiag.model.errors import InputError
 from cudnndiag.model.evidence import Attempt, Environment
 from cudnndiag.model.finding import Finding
+from cudnndiag.model.resources import table
 from cudnndiag.parse.assemble import Described
 from cudnndiag.parse.limits import MOST_CONVOLUTIONS, MOST_FAILURES
 
+ALGORITHM_SEARCH = "the search for an algorithm"  # in place of a call's name
 _MOST_GAPS = 20
+
+
+AlarmKind = Literal["death", "exception", "error-line", "cudnn"]
+
+
+class Alarm(NamedTuple):
+    """A line that shows a failure: a process's end, an exception, a line logged as an error, or one about cuDNN."""
+
+    kind: AlarmKind
+    line: str
+
+
+class Statement(NamedTuple):
+    """A message of data/messages.toml, with the values that the text gives."""
+
+    name: str
+    values: tuple[tuple[str, str], ...] = ()
+
+
+class KernelFault(NamedTuple):
+    """The fault of a kernel that is not cuDNN's: an assertion, or else a bad access."""
+
+    kernel: str | None = None
+    condition: str | None = None
+    place: str | None = None
+    access: str | None = None
 
 
 class Way(NamedTuple):
@@ -33,6 +61,7 @@ class Entry:
     accepted: int = 0  # plans and workspace queries that drew no complaint
     last_success: int = -1
     confirmed: bool = False  # whether a status, not only silence, says that its last execution succeeded
+    cut_short: bool = False  # its record ends before all of it is described
     remarks: dict[str, None] = field(default_factory=dict)
 
 
@@ -71,14 +100,21 @@ class Observed:
     moment: int = 0
     records: int = 0
     dropped: int = 0
-    unread_error: str | None = None  # the last line that shows an error of any kind
+    statements: Counter[Statement] = field(default_factory=Counter)
+    alarms: dict[AlarmKind, Alarm] = field(default_factory=dict)  # the last of each kind
+    cuda_errors: Counter[str] = field(default_factory=Counter)
+    kernel_fault: KernelFault | None = None  # the first
+    loaded: list[dict[str, str]] = field(default_factory=list)  # for each process, the folder of each file of cuDNN
+    harmless_work: bool = False  # a harmless message shows cuDNN at work
     gaps: dict[str, None] = field(default_factory=dict)  # why the input was not read whole
     null_gpu: bool = False
     has_arguments: bool = False
 
     @property
     def recognised(self) -> bool:
-        return bool(self.records or self.entries or self.failures or self.findings)
+        read = self.records or self.entries or self.failures or self.findings or self.loaded
+        stated = any(not table("messages")[each.name].get("if_failed") for each in self.statements)
+        return bool(read or stated or self.cuda_errors or self.kernel_fault or "cudnn" in self.alarms)
 
     def entry(self, described: Described) -> Entry:
         key = identity(described.conv)
@@ -111,6 +147,11 @@ class Observed:
             raise InputError(f"the input has over {MOST_FAILURES:,} distinct messages, which is the limit.")
         else:
             self.findings[key] = finding
+
+    def state(self, name: str, /, **values: str) -> None:
+        if len(self.statements) >= MOST_FAILURES:
+            raise InputError(f"the input has over {MOST_FAILURES:,} distinct messages, which is the limit.")
+        self.statements[Statement(name, tuple(values.items()))] += 1
 
     def lose(self, why: str) -> None:
         """Some input was cut short, skipped or lost, so the verdict cannot be ok. `why` is a sentence for the user."""

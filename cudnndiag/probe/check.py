@@ -11,6 +11,7 @@ from cudnndiag.model.report import Progress, Report, worst
 from cudnndiag.model.resources import DATA
 from cudnndiag.model.suite import Layer, load_suite
 from cudnndiag.model.tensor import LAYOUTS
+from cudnndiag.model.verdict import conclude, standing
 from cudnndiag.model.words import plural
 from cudnndiag.probe.crew import crew, usual_jobs
 from cudnndiag.probe.examine import blamed, report_on
@@ -108,10 +109,6 @@ class _Run:
         return [finding]
 
 
-def _outcome(case: Case) -> str:
-    return "ok" if case.as_expected or case.in_baseline else "undetermined" if case.as_expected is None else "failed"
-
-
 def _run_all(
     run: _Run, session: Session, layers: Sequence[Layer], results: list[list[Case]], jobs: int, progress: Progress
 ) -> bool:
@@ -160,7 +157,7 @@ def run_suite(
     for finding in findings:
         if finding.severity != "note" and not finding.fixes:
             offer_untested(finding, [], session.environment.sm, session.settings.words())
-    report = report_on(session, cases, findings, worst(map(_outcome, cases)))
+    report = report_on(session, cases, findings)
     report.interrupted, report.every_attempt = interrupted, every
     if not possible and not session.failure:
         report.notices = [
@@ -168,13 +165,13 @@ def run_suite(
         ]
         report.summary = "nothing was run"
     report.summary = report.summary or _summary(cases, session.on_gpu, interrupted)
-    return report
+    return conclude(report)
 
 
 def _summary(cases: list[Case], executed: bool, interrupted: bool) -> str:
     counts = {
         "as expected": sum(bool(case.as_expected) for case in cases),
-        "not as expected": sum(_outcome(case) == "failed" for case in cases),
+        "not as expected": sum(standing(case) == "failed" for case in cases),
         "no worse than the baseline": sum(case.in_baseline for case in cases),
         "undetermined": sum(case.as_expected is None and bool(case.attempts) for case in cases),
         "not run": sum(not case.attempts for case in cases),

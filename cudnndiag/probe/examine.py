@@ -10,6 +10,7 @@ from cudnndiag.model.evidence import FAULTS, Case
 from cudnndiag.model.finding import Finding, merged
 from cudnndiag.model.report import Report, worst
 from cudnndiag.model.status import version_tuple
+from cudnndiag.model.verdict import conclude
 from cudnndiag.model.words import listing
 from cudnndiag.probe.fixes import Prover
 from cudnndiag.probe.session import Session
@@ -30,7 +31,7 @@ def examine(
     session.save_trace(save_log, append)  # before the trials of fixes, which are not the user's convolution
     findings = [] if session.failure else blamed(merged(findings_of(cases, session.environment)), session)
     Prover(session).prove(findings, cases)
-    report = report_on(session, cases, findings, worst(case.verdict for case in cases))
+    report = report_on(session, cases, findings)
     report.summary = report.summary or summary_of(cases, session.on_gpu)
     report.every_attempt = every
     return report
@@ -57,7 +58,7 @@ def _lacks_engines(session: Session) -> bool:
     return set() < engine_parts_in(session.environment.libraries) < ENGINE_PARTS
 
 
-def report_on(session: Session, cases: list[Case], findings: list[Finding], verdict: str) -> Report:
+def report_on(session: Session, cases: list[Case], findings: list[Finding], verdict: str = "undetermined") -> Report:
     """Adds what the session knows: the kind of evidence, its limits, and a broken environment."""
     environment = session.environment
     for case in cases:
@@ -66,20 +67,18 @@ def report_on(session: Session, cases: list[Case], findings: list[Finding], verd
     by_cudnn = any(attempt.by != "rules" for case in cases for attempt in case.attempts)
     evidence = "executed" if session.on_gpu else "predicted" if by_cudnn else "rules"
     report = Report(verdict, evidence, "", environment, cases, findings)
+    report.basis.target_named = session.settings.target is not None
     if session.failure:
-        report.verdict, report.summary = "failed", "nothing could be run, for a reason outside the convolution"
+        report.summary = "nothing could be run, for a reason outside the convolution"
         report.findings = blamed([session.failure], session)
-        return report
+        return conclude(report)
     session.note_libraries()
-    if session.on_gpu:
-        return report
-    report.notices = _without_gpu(session, cases)
-    if session.settings.target is None:
-        # A job that has lost its GPU must not pass.
-        report.verdict = worst([report.verdict, "undetermined"])
-        for case in cases:
+    if not session.on_gpu:
+        report.notices = _without_gpu(session, cases)
+    if not session.on_gpu and session.settings.target is None:
+        for case in cases:  # a job that has lost its GPU must not pass
             case.verdict = worst([case.verdict, "undetermined"])
-    return report
+    return conclude(report)
 
 
 def _without_gpu(session: Session, cases: list[Case]) -> list[str]:

@@ -13,6 +13,7 @@ from cudnndiag.model.evidence import FAULTS, Case
 from cudnndiag.model.finding import Finding, merged
 from cudnndiag.model.report import Progress, Report, no_progress
 from cudnndiag.model.settings import Settings
+from cudnndiag.model.verdict import conclude
 from cudnndiag.model.words import plural
 from cudnndiag.probe.crew import crew, usual_jobs
 from cudnndiag.probe.examine import blamed, report_on
@@ -111,7 +112,7 @@ def hunt(
 
     with Session(settings) as session:
         if session.failure or not session.on_gpu:
-            report = report_on(session, [], [], "undetermined")
+            report = report_on(session, [], [])
             report.notices = []
             report.summary = report.summary or "there is no GPU, and only running shows wrong values"
             return report
@@ -135,8 +136,8 @@ def _report(session: Session, state: _Hunt, interrupted: bool) -> Report:
     except KeyboardInterrupt:
         interrupted = True
         session.worker.stop()
-    verdict = "failed" if groups else "ok" if state.verified and not interrupted else "undetermined"
-    report = report_on(session, cases, findings, verdict)
+    report = report_on(session, cases, findings)
+    report.basis.compared = state.verified
     for index, group in enumerate(groups):
         finding = next(each for each in findings if each.convolutions[0] == index)
         finding.count = group.count
@@ -150,4 +151,4 @@ def _report(session: Session, state: _Hunt, interrupted: bool) -> Report:
     done = f"{plural(state.cases, 'convolution')} ({effort})"
     found = f"{plural(len(groups), 'kind')} of failure" if groups else "no failure"
     report.summary = f"{'interrupted; ' * interrupted}{found} in {done}"
-    return report
+    return conclude(report)

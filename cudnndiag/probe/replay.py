@@ -7,6 +7,7 @@ from cudnndiag.model.conv import Conv
 from cudnndiag.model.evidence import FAULTS, Case, Environment
 from cudnndiag.model.finding import Finding, merged
 from cudnndiag.model.report import Progress, Report, worst
+from cudnndiag.model.verdict import conclude
 from cudnndiag.model.words import plural
 from cudnndiag.probe.examine import report_on
 from cudnndiag.probe.fixes import Prover
@@ -64,17 +65,19 @@ def replay(report: Report, session: Session, progress: Progress, only_failing: b
             progress("replaying", done, len(chosen))
             live += _replay_one(report, index, case, session, prover)
     except KeyboardInterrupt:
-        report.interrupted, report.verdict = True, worst([report.verdict, "undetermined"])
+        report.interrupted = True
         session.worker.stop()
-    here = report_on(session, live, [], "ok")
+    here = report_on(session, live, [])
     report.other_environments, report.notices = [here.environment], report.notices + here.notices
     report.findings = merged(report.findings + here.findings)
     if session.failure:
-        report.verdict = "failed"
         report.notices.append("Nothing could be replayed, for a reason outside the convolutions.")
+        conclude(report)
         return
     report.evidence = here.evidence
-    report.verdict = worst([report.verdict, here.verdict, *(case.verdict for _, case in chosen)])
+    if not session.on_gpu and not here.basis.target_named:
+        report.basis.gaps.append("There is no GPU to replay on.")
+    conclude(report)
     tally = Counter((case.replay or "not replayed").partition(" (")[0] for _, case in chosen)
     results = ", ".join(f"{count:,} {standing}" for standing, count in tally.items())
     errors = [finding.message for finding in report.findings if finding.severity == "error"]

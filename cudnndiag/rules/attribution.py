@@ -59,7 +59,8 @@ def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Fai
     if message.attempt.call == "cudnnCreate" or message.described.conv.w or not observed.latest:
         return message
     # Records can arrive late, so a convolution that breaks a rule comes before the nearest one.
-    broken = [entry for entry in unconfirmed if not is_clear(as_run(entry), observed.environment.sm)]
+    sm, version = observed.environment.sm, observed.environment.cudnn_version
+    broken = [entry for entry in unconfirmed if not is_clear(as_run(entry), sm, version)]
     nearest = [entry for entry in unconfirmed if identity(entry.described.conv) == identity(observed.latest.conv)]
     if not (entry := next(iter(broken[::-1] or nearest), None)):
         return message

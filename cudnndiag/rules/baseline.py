@@ -48,10 +48,10 @@ class Baseline:
             raise InputError(f"--baseline {path} is no report from `check --format json` ({error!r:.80}).") from None
 
     def excuses(self, case: Case) -> bool:
-        """Whether the case did no better there. Another engine or kind of fault, or no longer running, is worse."""
+        """Whether the case failed there too. Another engine or kind of fault, or no longer running, is worse."""
         assert isinstance(case.conv, Conv)
         before = self._before.get(command_of([case.conv]))
         faults = {(attempt.api, attempt.id, attempt.outcome) for attempt in case.having(*FAULTS)}
         if before is None or (before.ran and not case.having(*RUNS, *FAULTS)):
             return False
-        return before.verdict == case.verdict and faults <= before.faults
+        return before.verdict == case.verdict == "failed" and faults <= before.faults

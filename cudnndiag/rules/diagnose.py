@@ -8,12 +8,20 @@ from cudnndiag.model.evidence import ENGINE_SEARCH, FAULTS, PYTORCH_ENGINE_SEARC
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.reasons import tells
 from cudnndiag.model.status import is_kind
+from cudnndiag.model.words import shorten
 from cudnndiag.parse.loader import loader_failure
+from cudnndiag.parse.observed import ALGORITHM_SEARCH
 from cudnndiag.rules import algo, alloc, dims, dtype, known_faults, layout, numerics, order, status
+from cudnndiag.rules.causes import stage_of, usual_causes
 from cudnndiag.rules.obstacles import obstacles, single_changes
 
 # A rule about the configuration can explain these statuses, and no others.
 _REFUSALS = ("BAD_PARAM", "NOT_SUPPORTED", "INVALID_VALUE", "ARCH_MISMATCH")
+_OF_NO_ENGINE = "Usual causes: a full GPU; a type that cuDNN does not take; a broken installation."
+_OF_NO_ALGORITHM = (
+    "Usual causes: a full GPU; a workspace limit that is too low; a type that cuDNN does not take; "
+    "a broken installation."
+)
 
 
 def verdict_of(case: Case) -> str:
@@ -64,6 +72,8 @@ def _fault(conv: Conv, attempt: Attempt) -> Finding:
             finding.details.append("The result is all zeros.")
     else:
         finding = loader_failure(attempt.reason or "") or next(layout.misaligned(conv, "legacy"), None)
+        if attempt.logged and attempt.api == "legacy":
+            finding = finding or next(layout.too_large(conv), None)
     return finding.citing(attempt) if finding else numerics.fault(conv, attempt)
 
 
@@ -101,7 +111,7 @@ def _refusals(conv: Conv, attempts: list[Attempt], environment: Environment) -> 
 def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> list[Finding]:
     """Why one API did not run it. Never empty."""
     attempt = next((each for each in attempts if each.outcome == "refused"), attempts[0])
-    found = obstacles(conv, attempt.api or "graph", environment.sm)
+    found = obstacles(conv, attempt.api or "graph", environment.sm, attempt.cudnn_version or environment.cudnn_version)
     short = [(shortage, each) for each in attempts if (shortage := alloc.shortage_of(conv, each))]
     if short and conv.well_formed:
         shortage, attempt = min(short, key=lambda pair: pair[0].needed)
@@ -114,13 +124,18 @@ def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> l
     refusal = attempt.status is None or is_kind(attempt.status, *_REFUSALS)
     if not found and "groupCount" in (attempt.reason or "") and conv.inferred_groups != conv.groups:
         found = [dims.channel_mismatch(conv)]  # the calls that compute y's size do not infer groups
-    if found and (refusal or not conv.well_formed):
+    # An index that overflows can end in any status.
+    if found and (refusal or not conv.well_formed or found[0].category == "limit"):
         return [found[0].citing(attempt), *found[1:]]
     if is_kind(attempt.status, "BAD_PARAM_MISALIGNED"):
         return [Finding("misaligned-pointer", "a pointer is less aligned than its tensor declares").citing(attempt)]
     what = "refuses" if attempt.status and refusal else "fails on"
     what = "offers no engine for" if attempt.call == ENGINE_SEARCH else what
-    finding = status.undetermined(f"cuDNN {what} it, and no rule says why", attempt.status)
+    if tells(attempt.reason):
+        finding = Finding("undetermined", f"cuDNN {what} it, for the reason that it gives below")
+    else:
+        causes = usual_causes(attempt.status, attempt.call, sizes_checked=True)
+        finding = Finding("undetermined", f"cuDNN {what} it, and gives no reason", causes)
     finding.candidates = single_changes(conv, environment.sm)
     return [finding.citing(attempt)]
 
@@ -132,6 +147,8 @@ def _of_fragment(fragment: Fragment, case: Case) -> list[Finding]:
         return found
     if attempt.api == "legacy" and is_kind(attempt.status, "NOT_SUPPORTED"):
         found = found or list(layout.too_large(fragment))
+    if is_kind(attempt.status, "NOT_SUPPORTED") and stage_of(attempt.call) == "tensor" and fragment.x is None:
+        found = found or [layout.refused_descriptor(str(attempt.call))]
     finding = (
         status.self_explaining(attempt.status, attempt.reason)
         or next(iter(found), None)
@@ -145,15 +162,16 @@ def _unexplained_fragment(fragment: Fragment, attempt: Attempt) -> Finding:
     if attempt.outcome == "wrong":
         return Finding("wrong-result", "a convolution gave wrong values")
     if attempt.call == PYTORCH_ENGINE_SEARCH:
-        finding = Finding("undetermined", "PyTorch found no engine, and hides why each one failed")
-        finding.details = [
-            "Usual causes, none of them shown here: a full GPU; an unsupported type; a broken installation."
-        ]
-        return finding
+        return Finding("undetermined", "PyTorch found no engine, and hides why each one failed", [_OF_NO_ENGINE])
+    if attempt.call == ALGORITHM_SEARCH:
+        return Finding("undetermined", "the framework found no algorithm for a convolution", [_OF_NO_ALGORITHM])
     subject = attempt.call or ("a convolution" if fragment != Fragment() else "a call to cuDNN")
     if attempt.call == ENGINE_SEARCH:
         subject = "the search for an engine"
-    return status.undetermined(f"{subject} failed, and the text shows too little to say why", attempt.status)
+    if tells(attempt.reason):
+        return Finding("undetermined", f"{subject} failed: {shorten(str(attempt.reason), 200)}")
+    causes = usual_causes(attempt.status, attempt.call)
+    return Finding("undetermined", f"{subject} failed, and the text shows too little to say why", causes)
 
 
 def findings_of(cases: list[Case], environment: Environment, indices: Iterable[int] | None = None) -> list[Finding]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from cudnndiag.model.algorithms import algorithm_notes
 from cudnndiag.model.conv import PASS_NAMES, RESULTS, Conv
 from cudnndiag.model.dtypes import DTYPES, default_compute
 from cudnndiag.model.finding import Candidate, Finding
+from cudnndiag.model.status import version_tuple
 from cudnndiag.model.words import commas, listing
 from cudnndiag.rules.changes import relayered, with_api, with_compute, with_dtype, with_layout
 
@@ -72,6 +74,22 @@ def _legacy_has_true_half(conv: Conv) -> bool:
     if conv.pass_ == "wgrad":
         return conv.w_layout == ("nchw" if len(conv.x) == 4 else "nhwc")
     return conv.pass_ == "dgrad" or len(conv.x) == 4
+
+
+def refused_by_old_versions(conv: Conv, version: str | None) -> Iterator[Finding]:
+    """For the legacy API. Seen on 8.2.0, where WINOGRAD_NONFUSED took it; no 9.x is known to refuse it."""
+    old = version is not None and version_tuple(version) < (9,)
+    winograd = conv.algo is not None and "WINOGRAD" in algorithm_notes(conv.pass_, conv.algo)
+    if old and is_true_half(conv) and conv.pass_ == "wgrad" and not winograd:
+        yield Finding(
+            "true-half",
+            f"cuDNN {version} refuses this filter gradient with the compute type f16 (TRUE_HALF)",
+            [
+                "The tensors can stay f16: only the type in the convolution descriptor has to change.",
+                "cuDNN 8.2.0 is known to refuse this, and 9.14.0 runs it. NVIDIA advises f32 compute in any version.",
+            ],
+            candidates=[with_compute(conv, "f32")],
+        )
 
 
 def _mixed(conv: Conv) -> Finding:

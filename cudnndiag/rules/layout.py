@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cudnndiag.model.conv import PASS_NAMES, Conv, Fragment
 from cudnndiag.model.dtypes import DTYPES
-from cudnndiag.model.finding import Candidate, Finding
+from cudnndiag.model.finding import Candidate, Finding, Fix
 from cudnndiag.model.tensor import Tensor, packed_strides
 from cudnndiag.model.words import commas
 from cudnndiag.rules.changes import with_api, with_batch, with_layout
@@ -14,12 +14,14 @@ INDEX_LIMIT = 2**31
 
 def _named_tensors(conv: Conv | Fragment) -> dict[str, Tensor]:
     if isinstance(conv, Conv):
-        names = ("the output", "the filter", "the input") if conv.transposed else ("x", "w", "y")
+        names = ("the output", "the filter", "the input") if conv.transposed else ("x", "the filter", "y")
         return dict(zip(names, conv.tensors.values(), strict=True))
-    if conv.x is None:
-        return {}
-    strides = conv.x_strides or packed_strides(conv.x, "nchw")
-    return {"a tensor": Tensor(conv.x, strides, conv.dtype or "f32")}
+    given = {"a tensor": (conv.x, conv.x_strides), "the filter": (conv.w, None)}
+    return {
+        name: Tensor(shape, strides or packed_strides(shape, "nchw"), conv.dtype or "f32")
+        for name, (shape, strides) in given.items()
+        if shape
+    }
 
 
 def bad_strides(conv: Conv | Fragment) -> Iterator[Finding]:
@@ -46,9 +48,31 @@ def too_large(conv: Conv | Fragment) -> Iterator[Finding]:
     if isinstance(conv, Conv):
         finding.candidates.append(with_api(conv, "graph"))
         batch = (INDEX_LIMIT - 1) // max(conv.tensor("x").strides[0], conv.tensor("y").strides[0], 1)
+        filters = (INDEX_LIMIT - 1) // max(conv.tensor("w").elements // conv.w[0], 1)
         if 0 < batch < conv.x[0]:
             finding.candidates.append(with_batch(conv, batch))
+        elif 0 < filters < conv.w[0] and conv.inferred_groups == 1 and not conv.transposed:
+            split = Candidate(
+                f"compute at most {filters:,} output channels at a time",
+                conv.resized(w=(filters, *conv.w[1:])),
+                "split the filter along its first axis, and run each part",
+                f"torch.cat([F.conv{len(conv.pad)}d(x, part, ...) for part in weight.split({filters})], dim=1)",
+            )
+            finding.candidates.append(split)
     yield finding
+
+
+def refused_descriptor(call: str) -> Finding:
+    """For NOT_SUPPORTED from a call that only describes a tensor, where the text does not give the sizes."""
+    return Finding(
+        "tensor-too-large",
+        f"{call} refused a tensor, most likely because it has 2^31 elements or more",
+        [
+            "No algorithm is involved at this point. The call also refuses a tensor with fewer than 3 or more than "
+            "8 axes, or with a negative stride."
+        ],
+        fixes=[Fix("use a smaller batch or a smaller input, so that every tensor stays under 2^31 elements")],
+    )
 
 
 def misaligned(conv: Conv, api: str) -> Iterator[Finding]:

@@ -14,6 +14,9 @@ from cudnndiag.parse.observed import Entry, Failure, Observed
 from cudnndiag.rules import dims, numerics
 from cudnndiag.rules.attribution import as_run, failures_by_subject, overcome
 from cudnndiag.rules.diagnose import diagnose
+from cudnndiag.rules.earlier_fault import take_earlier_fault
+from cudnndiag.rules.log_verdict import conclude_log
+from cudnndiag.rules.messages import stated
 from cudnndiag.rules.offers import offer_untested
 
 _FEW_RECORDS = 50  # a paste, whose reader sees every line
@@ -21,10 +24,10 @@ _MOST_ATTEMPTS = 200
 
 
 def report_of(observed: Observed, of_program: bool = False) -> Report:
-    """A harmless message alone is ok as a paste, but says nothing of a whole program."""
+    earlier = take_earlier_fault(observed)
     by_subject = failures_by_subject(observed)
     cases: list[Case] = []
-    findings = list(observed.findings.values())
+    findings = [*filter(None, [earlier]), *observed.findings.values(), *_cuda_errors(observed)]
     searched = 0
     for key in dict.fromkeys([*observed.entries, *by_subject]):
         entry, failures = observed.entries.get(key), by_subject.get(key, [])
@@ -38,7 +41,7 @@ def report_of(observed: Observed, of_program: bool = False) -> Report:
                 finding.convolutions = [len(cases)]
             cases.append(case)
         findings += own
-    findings = merged(findings + _notes(observed, searched, findings))
+    findings = merged(stated(observed, findings) + _notes(observed, searched, findings))
     for finding in findings:
         offer_untested(
             finding,
@@ -46,6 +49,14 @@ def report_of(observed: Observed, of_program: bool = False) -> Report:
             observed.environment.sm,
         )
     return _report(observed, cases, findings, of_program)
+
+
+def _cuda_errors(observed: Observed) -> list[Finding]:
+    details = "CUDA reports faults late, so the kernel may be any that ran before, cuDNN's or not."
+    return [
+        Finding("undetermined", f"CUDA reported: {words}", [details], count=count)
+        for words, count in observed.cuda_errors.items()
+    ]
 
 
 def _executed(entry: Entry | None) -> list[Attempt]:
@@ -92,6 +103,8 @@ def _judged(
         refused = [failure.attempt for failure in failures if executed and failure.attempt.api not in apis]
         case.attempts, case.verdict = refused + executed, "ok"
         findings = _of_silence(case, entry, environment)
+        if entry and entry.cut_short and not executed and case.verdict == "ok":
+            case.verdict = "undetermined"
     if telling:
         case.attempts += executed
     for finding in findings:
@@ -176,56 +189,12 @@ def _notes(observed: Observed, searched: int, findings: list[Finding]) -> list[F
 
 
 def _report(observed: Observed, cases: list[Case], findings: list[Finding], of_program: bool) -> Report:
-    report = Report("ok", "log", "", observed.environment, cases, findings, [*observed.gaps, *observed.notices])
+    report = Report(
+        "undetermined", "log", "", observed.environment, cases, findings, [*observed.gaps, *observed.notices]
+    )
     if len(observed.versions) > 1:
         report.notices.append(f"The input comes from several versions of cuDNN: {listing(observed.versions)}.")
     if observed.dropped:
         mixed = plural(observed.dropped, "record")
         report.notices.append(f"{mixed} left out, which two writers had mixed up: put %i in CUDNN_LOGDEST_DBG.")
-    executed = sum(case.executions > 0 for case in cases)
-    seen = (
-        f"{plural(executed, 'convolution pass')} executed"
-        if executed
-        else f"{plural(len(cases), 'convolution pass')} seen"
-    )
-    doubtful = any(case.verdict == "undetermined" for case in cases)
-    if errors := [finding for finding in findings if finding.severity == "error"]:
-        unknown = errors[0].category == "undetermined"
-        report.verdict = "failed"
-        report.summary = "the text shows a failure, but not its cause" if unknown else errors[0].message
-    elif observed.unread_error and not of_program:
-        report.verdict, report.summary = "undetermined", "no call to cuDNN is seen to fail, but there is another error"
-        message = "the text shows an error that is not known to come from cuDNN"
-        findings.insert(0, Finding("unread-error", message, [observed.unread_error], "warning"))
-    elif doubtful or any(finding.category == "undetermined" for finding in findings):
-        report.verdict, report.summary = (
-            "undetermined",
-            "cuDNN refused something, and the log does not show if it mattered",
-        )
-    elif observed.gaps:
-        report.verdict, report.summary = "undetermined", "not all of the log could be read"
-    elif cases:
-        report.summary = f"{seen}, and no failure is shown (values not checked)"
-    elif observed.records == 0 and findings and not of_program:
-        report.summary = "this message reports no failure"
-    else:
-        report.verdict, report.summary = "undetermined", "the log shows neither a convolution nor a failure"
-        findings.insert(0, _nothing_logged(observed))
-    return report
-
-
-def _nothing_logged(observed: Observed) -> Finding:
-    if observed.records == 0:
-        message = "cuDNN logged nothing"
-        details = [
-            "The program may not have used cuDNN: no convolution, no GPU, or torch.backends.cudnn.enabled = False.",
-            "A container, ssh or a job launcher may have dropped the variables. Set CUDNN_LOGLEVEL_DBG=3 and "
-            "CUDNN_LOGDEST_DBG=cudnn.%i.log where the program really runs, and give that file to `cudnndiag log`.",
-            "A program that takes the log over with a callback must print it: in Julia, set JULIA_DEBUG=CUDNN,cuDNN.",
-        ]
-    elif observed.has_arguments:
-        message = "no convolution reached cuDNN"
-        details = ["If the program failed, the cause is in its own error output, which this command reads too."]
-    else:
-        message, details = "the log has no arguments", ["Log with CUDNN_LOGLEVEL_DBG=3, as `cudnndiag run` does."]
-    return Finding("nothing-logged", message, details, severity="warning")
+    return conclude_log(report, observed, of_program)

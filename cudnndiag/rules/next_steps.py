@@ -2,7 +2,7 @@
 
 from cudnndiag.model.finding import Fix
 from cudnndiag.model.report import Report
-from cudnndiag.rules import status
+from cudnndiag.rules.causes import usual_causes
 
 _RUN = "cudnndiag run -- python your_program.py"
 
@@ -19,8 +19,8 @@ def add_next_steps(report: Report) -> None:
         if finding.category == "env" or finding.call == "cudnnCreate":
             finding.fixes.append(Fix("on that machine, check the installation and the GPU", "cudnndiag doctor"))
         elif finding.category == "undetermined" or finding.code in ("wrong-result", "known-fault"):
-            if finding.code == "execution-fault" and not any("Usual causes" in line for line in finding.details):
-                finding.details += status.undetermined("", finding.status).details
+            if finding.code == "execution-fault":
+                finding.details += usual_causes(finding.status, finding.call)
             if command:
                 pinned = "--engine" in command or "--algo" in command
                 finding.fixes.append(Fix("on that GPU, run the convolution alone", command + " --all" * (not pinned)))

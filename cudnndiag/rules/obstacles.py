@@ -10,7 +10,7 @@ from cudnndiag.rules.changes import variations
 _MOST_CHANGES = 5
 
 
-def obstacles(conv: Conv, api: str, sm: int | None) -> list[Finding]:
+def obstacles(conv: Conv, api: str, sm: int | None, version: str | None = None) -> list[Finding]:
     """The most basic first. They explain a refusal; they never overrule cuDNN."""
     if found := dims.impossible(conv):
         return found
@@ -18,11 +18,12 @@ def obstacles(conv: Conv, api: str, sm: int | None) -> list[Finding]:
     if api == "legacy":
         found += [*dims.legacy_limits(conv), *layout.too_large(conv)]
         found = found or list(layout.legacy_layouts(conv)) or list(algo.limits(conv, sm))
+        found = found or list(dtype.refused_by_old_versions(conv, version))
     return found
 
 
-def is_clear(conv: Conv, sm: int | None) -> bool:
-    return any(not obstacles(conv, api, sm) for api in conv.apis)
+def is_clear(conv: Conv, sm: int | None, version: str | None = None) -> bool:
+    return any(not obstacles(conv, api, sm, version) for api in conv.apis)
 
 
 def single_changes(conv: Conv, sm: int | None) -> list[Candidate]:

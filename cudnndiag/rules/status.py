@@ -1,6 +1,5 @@
-"""Failures that a status or cuDNN's reason explains alone, and the honest answer for all others."""
+"""Failures that a status or cuDNN's reason explains alone."""
 
-from cudnndiag.model.catalog import status_entry
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.status import PREFIX, RENAMED, is_allocation_failure
 from cudnndiag.parse.loader import loader_failure
@@ -43,13 +42,6 @@ def self_explaining(status: str | None, reason: str | None = None) -> Finding | 
     if name.startswith("NOT_SUPPORTED_INCOMPATIBLE_CUDA"):
         return Finding("driver-too-old", "the CUDA driver or runtime is not one that this cuDNN can use")
     return None
-
-
-def undetermined(message: str, status: str | None) -> Finding:
-    causes = status_entry(status)["causes"] if status else []
-    return Finding(
-        "undetermined", message, [f"Usual causes, none of them shown here: {'; '.join(causes)}."] * bool(causes)
-    )
 
 
 def from_reason(reason: str | None) -> Finding | None:

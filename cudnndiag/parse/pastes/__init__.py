@@ -8,16 +8,22 @@ import re
 
 from cudnndiag.parse.loader import loader_failure
 from cudnndiag.parse.observed import Observed
-from cudnndiag.parse.pastes import cuda, frontend, julia, pytorch, statuses, tensorflow, versions, xla
-from cudnndiag.parse.signs import has_sign
-
-_READERS = (versions.read, pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, statuses.read, cuda.read)
-_ANY_ERROR = re.compile(
-    r"(?:\b[A-Z]\w{0,40}(?:Error|Exception):|\bERROR: |Traceback \(most recent|Segmentation fault"
-    r"|core dumped|^Aborted|^Killed"
-    r"|Check failed|terminate called|Fatal Python error)[^\n]{0,200}",
-    re.MULTILINE,
+from cudnndiag.parse.pastes import (
+    alarms,
+    cuda,
+    frontend,
+    julia,
+    known,
+    loaded,
+    pytorch,
+    statuses,
+    tensorflow,
+    versions,
+    xla,
 )
+from cudnndiag.parse.signs import has_cudnn_sign, has_sign
+
+_READERS = (versions, loaded, known, pytorch, xla, frontend, tensorflow, julia, statuses, cuda)
 _BATCH = 1 << 19
 _QUIET = 1 << 13  # this much text without a sign ends a message
 
@@ -34,7 +40,7 @@ class PasteReader:
         if len(self._held) < _BATCH:
             return
         cut = self._held.rfind("\n", 0, len(self._held) - _QUIET) + 1
-        if has_sign(self._held[cut - _QUIET :]) and len(self._held) < 8 * _BATCH:
+        if has_cudnn_sign(self._held[cut - _QUIET :]) and len(self._held) < 8 * _BATCH:
             return
         batch, self._held = self._held[:cut], self._held[cut:]
         self._parse(batch)
@@ -44,15 +50,16 @@ class PasteReader:
         self._held = ""
 
     def _parse(self, text: str) -> None:
-        for match in _ANY_ERROR.finditer(text):
-            self._observed.unread_error = " ".join(match[0].split())
         if not has_sign(text):
+            return
+        alarms.read(text, self._observed)
+        if not has_cudnn_sign(text):
             return
         if finding := loader_failure(re.sub(r"\s+", " ", text)):
             self._observed.say(finding)
-        for read in _READERS:
+        for reader in _READERS:
             pieces, position = [], 0
-            for start, end in sorted(read(text, self._observed)):
+            for start, end in sorted(reader.read(text, self._observed)):
                 pieces.append(text[position : max(start, position)])
                 position = max(end, position)
             text = "\n".join([*pieces, text[position:]])

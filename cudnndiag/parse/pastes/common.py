@@ -20,10 +20,10 @@ _STATUS = re.compile(
     r"(?!\)?[:,]? CUDNN_STATUS_(?!SUCCESS)| vs\. 0\) +CUDNN)"
 )
 _PASS_HINTS = {
-    "dgrad": r"Backward ?Data|BackwardInput|BackpropInput|conv_transpose\dd|Backward data|∇conv_data",
-    "wgrad": r"Backward ?Filter|BackpropFilter|Backward filter|∇conv_filter",
+    "dgrad": r"[Bb]ackward[ -]?[Dd]ata|backprop-to-data|BackwardInput|BackpropInput|conv_transpose\dd|∇conv_data",
+    "wgrad": r"[Bb]ackward[ -]?[Ff]ilter|backprop-to-filter|BackpropFilter|∇conv_filter",
     "fwd": r"Convolution(?:BiasActivation)?Forward|ConvolutionLayer<\w*>::Forward|in function 'convolve|F\.conv\dd\("
-    r"|operator < (?:depthwise_)?conv\dd >|_conv_forward|/Conv[23]D\b|running Conv node",
+    r"|operator < (?:depthwise_)?conv\dd >|_conv_forward|/Conv[23]D\b|running Conv node|any forward convolution",
 }
 
 
@@ -92,5 +92,6 @@ def report_harmless(
     observed: Observed, message: str, described: Described | None = None, status: str | None = None
 ) -> None:
     observed.say(Finding("harmless-message", message, severity="note", status=status))
+    observed.harmless_work |= described is not None
     if described and described.conv != Fragment():
         observed.entry(described)

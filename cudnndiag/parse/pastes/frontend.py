@@ -12,7 +12,7 @@ from cudnndiag.model.dtypes import dtype_named
 from cudnndiag.model.errors import InputError
 from cudnndiag.parse.assemble import Described, Seen, assemble, numbers
 from cudnndiag.parse.limits import MOST_NESTING
-from cudnndiag.parse.observed import Observed, Way
+from cudnndiag.parse.observed import Alarm, Observed, Way
 from cudnndiag.parse.pastes.common import LIST, Span, around, first_status, knobs_in, pass_near, pattern, report_failure
 
 _TYPE = r"\[?\"?(\w{1,30})\"?\]?"
@@ -26,7 +26,7 @@ _EVENTS = pattern(
     r"|(VARIANT_PACK_DESCRIPTOR : has)"
 )
 _ROLES = {str(ord(role)): role for role in "xwy"}  # the uids that PyTorch and XLA give
-_FAILURE = pattern(r"CUDNN_FE failure \d{1,3}: (\w{1,60})|cuDNN Frontend error: ([^\n]{1,200})")
+_FAILURE = pattern(r"CUDNN_FE failure \d{1,3}: (\w{1,60})|cuDNN Frontend error: ([^\n]{1,200})|cudnn frontend json")
 _GRAPH = re.compile(r'\{\s*"context"\s*:')
 _NODES = {
     "CONV_FPROP": ("fwd", "X", "W", "Y"),
@@ -40,19 +40,29 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
     _log(text, observed)
     starts = [match.start() for match in _GRAPH.finditer(text)]
     graphs = {start: _graph(text[start:end]) for start, end in pairwise([*starts, len(text)])}
+    failed, end = set(), 0
     for match in _FAILURE.finditer(text):
         following = _GRAPH.search(text, match.end(), match.end() + _FARTHEST_GRAPH)
+        if match.start() < end:  # the introduction of a graph whose failure was read already
+            continue
         graph = following and graphs.get(following.start())
         context = around(text, match.span(), 1500, 600)
         described = graph or Described(Fragment(pass_=pass_near(context)))
         line_end = match.end() + len(text[match.end() : match.end() + 600].partition("\n")[0])
         # The frontend's numbers are its own, not cuDNN's statuses.
-        reason = f"cudnn-frontend reports {match[1] or match[2]}"
+        said = match[1] or match[2]
         excerpt = text[match.start() : line_end]
+        reason = said and f"cudnn-frontend reports {said}"
         report_failure(observed, described, first_status(excerpt), excerpt, reason=reason, api="graph")
+        if following:
+            failed.add(end := following.start())
         yield match.start(), line_end
-    for described in filter(None, graphs.values()):
-        observed.entry(described)
+    for start, graph in graphs.items():
+        if graph:
+            observed.entry(graph)
+        # Outside the frontend's own log, a graph is printed only when it has failed.
+        if start not in failed and "[cudnn_frontend] INFO" not in text:
+            observed.alarms["cudnn"] = Alarm("cudnn", text[start : start + 200].partition("\n")[0])
 
 
 def _log(text: str, observed: Observed) -> None:

@@ -111,9 +111,10 @@ def _from_script(dump: str) -> tuple[dict[str, Seen], dict[str, Any]]:
     tensors = {"input": Seen(shape, dtype_named(data[2]), layout=layout)}
     if layer is None:
         return tensors, {}
-    kernel, pad, stride, dilation = (numbers(layer[position]) for position in (2, 3, 4, 5))
+    # Some versions fill these lists up to three entries with a 0.
+    kernel, pad, stride, dilation = ((numbers(layer[position]) or ())[: len(shape) - 2] for position in (2, 3, 4, 5))
     groups = int(layer[6])
-    tensors["weight"] = tensors["input"]._replace(shape=(int(layer[1]), shape[1] // max(groups, 1), *(kernel or ())))
+    tensors["weight"] = tensors["input"]._replace(shape=(int(layer[1]), shape[1] // max(groups, 1), *kernel))
     return tensors, {"pad": pad, "stride": stride, "dilation": dilation, "groups": groups}
 
 

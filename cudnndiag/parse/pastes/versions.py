@@ -25,7 +25,7 @@ _MENTIONS = pattern(
     rf"(?:(?i:cudnn)(?: version)?:|\"cudnn_backend_version\": ?\"|libcudnn_\w{{1,40}}\.so\.) ?{_VERSION}"
     r"|(?i:Loaded cuDNN version|cudnn version:) (\d{4,5})\b"
 )
-_DEVICE = pattern(r"(?m)(?:^|\] )Device: ([\w\x20-]{3,60})")
+_DEVICE = pattern(r"(?m)(?:^|\] )Device: (?:cuda:\d{1,2} )?(?!CPU|CUDA|GPU)([A-Z][\w\x20-]{3,60})")
 _CAPABILITY = pattern(r"(?i:compute capability):? (\d{1,2})\.(\d)")
 
 

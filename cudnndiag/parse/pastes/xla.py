@@ -9,7 +9,7 @@ from cudnndiag.model.dtypes import dtype_named
 from cudnndiag.model.tensor import Shape
 from cudnndiag.parse.assemble import Described, Seen, assemble, numbers
 from cudnndiag.parse.observed import Observed
-from cudnndiag.parse.pastes.common import Span, first_status, knobs_in, pattern, report_failure, report_harmless
+from cudnndiag.parse.pastes.common import Span, around, first_status, knobs_in, pattern, report_failure, report_harmless
 
 _ARRAY = r"\b([a-z]{1,4}\d{1,2}\w{0,8})\[([\d,\s]{1,100})\](?:\{([\d,\s]{1,30})[^}]{0,60}\})?"
 _CALL = pattern(
@@ -24,7 +24,9 @@ _ENGINE = re.compile(r"\beng(\d{1,4})\{([k\d=,-]{0,200})\}")
 # The result, then the operands.
 _ROLES = {"fwd": "yxw", "dgrad": "xyw", "wgrad": "wxy"}
 _PASSES = {"BackwardInput": "dgrad", "BackwardFilter": "wgrad"}
-_MISMATCH = pattern("Results mismatch")
+_MISMATCH = pattern(r"Results mismatch|Difference at \d{1,18}: [^\n]{1,40}, expected")
+_TWO_ENGINES = pattern(r"for eng\d{1,4}\{[^}]{0,200}\} vs eng")
+_OF_CUBLAS = pattern(r"gemm_|__cublas|__triton")
 _FAILED = pattern(
     r"Failed to determine best cudnn|All algorithms tried|Unsupported convs|Can't lower one or more|No algorithm worked"
     r"|Autotuning failed|No valid config|Detected cudnn out-of-bounds write|RuntimeError: [A-Z_]{5,30}:"
@@ -43,7 +45,7 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
     calls = list(_CALL.finditer(text)) if "custom-call" in text else []
     defined = {match[1]: match.groups()[1:] for match in _DEFINITION.finditer(text)} if calls else {}
     failed: dict[Described, list[str]] = {}
-    start = 0
+    start, mismatched = 0, False
     for call, following in zip(calls, [*calls[1:], None], strict=False):
         # The message comes before the instruction that it quotes, and the engines' errors after it.
         line_end = _end_of_line(text, call.end())
@@ -51,14 +53,16 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         limit = min(following.start() if following else len(text), call.end() + _MOST_ERRORS)
         described = _convolution(call, text[call.end() : min(line_end, limit)], defined)
         start = call.end()
-        if sign := _MISMATCH.search(before):
+        sign = _MISMATCH.search(before)
+        if sign or _TWO_ENGINES.search(text, call.end(), min(line_end, limit)):
+            mismatched = True
             engines = " and ".join(match[0] for match in _ENGINE.finditer(text, call.end(), line_end))
             reason = f"{engines or 'two engines'} gave different results, which does not say which is wrong"
             report_failure(
                 observed,
                 described,
                 None,
-                before[sign.start() :] + text[call.start() : line_end],
+                (before[sign.start() :] if sign else "") + text[call.start() : line_end],
                 reason=reason,
                 outcome="wrong",
             )
@@ -71,6 +75,9 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
             report_harmless(observed, message, described)
         else:
             observed.entry(described)
+    if not mismatched and (sign := _MISMATCH.search(text)) and not _OF_CUBLAS.search(text):
+        reason = "XLA found that two algorithms gave different results, which does not say which is wrong"
+        report_failure(observed, Described(), None, around(text, sign.span(), 0, 400), reason=reason, outcome="wrong")
     for described, excerpts in failed.items():
         _failure(observed, described, max(excerpts, key=len))
 

@@ -1,0 +1,85 @@
+"""The doubts that a text leaves, and the summary of its report."""
+
+from cudnndiag.model.finding import Finding
+from cudnndiag.model.reasons import tells
+from cudnndiag.model.report import Report
+from cudnndiag.model.verdict import conclude
+from cudnndiag.model.words import plural
+from cudnndiag.parse.observed import Alarm, AlarmKind, Observed
+
+# A recovered error or a rejected plan shows cuDNN at work, as an execution does.
+_OF_WORK = ("recovered-error",)
+_GRAVEST_FIRST: tuple[AlarmKind, ...] = ("cudnn", "death", "exception", "error-line")
+
+
+def conclude_log(report: Report, observed: Observed, of_program: bool) -> Report:
+    findings, cases = report.findings, report.convolutions
+    executed = sum(case.executions > 0 for case in cases)
+    # A harmless message is ok as a paste, but says nothing of a whole program.
+    harmless = observed.harmless_work or (bool(cases) and any(each.code in _OF_WORK for each in findings))
+    report.basis.gaps = list(observed.gaps)
+    report.basis.shows_work = executed > 0 or observed.latest is not None or (harmless and not of_program)
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        unknown = errors[0].code == "undetermined" and not tells(errors[0].reason)
+        report.summary = "the text shows a failure, but not its cause" if unknown else errors[0].message
+    elif alarm := _alarm(observed, findings, of_program):
+        if alarm.kind == "cudnn":
+            report.summary = "the text shows an error that names cuDNN, in words that cudnndiag does not know"
+        else:
+            report.summary = "the text shows an error, and does not show whether cuDNN caused it"
+        findings.insert(0, Finding("unread-error", report.summary, [alarm.line], "warning"))
+    elif observed.gaps:
+        report.summary = "no failure is shown, but not all of the input could be read"
+    elif doubt := next(
+        (each for each in findings if each.category == "undetermined" and each.severity != "note"), None
+    ):
+        refusal = doubt.code == "undetermined"
+        report.summary = (
+            "cuDNN refused something, and the log does not show if it mattered" if refusal else doubt.message
+        )
+    elif any(case.verdict == "undetermined" for case in cases):
+        report.summary = "cuDNN refused something, and the log does not show if it mattered"
+    elif executed:
+        report.summary = (
+            f"{plural(executed, 'convolution pass')} executed, and no failure is shown (values not checked)"
+        )
+    elif observed.latest is not None:
+        report.summary = f"{plural(len(cases), 'convolution pass')} seen, and no failure is shown (values not checked)"
+    elif report.basis.shows_work:
+        report.summary = "this message reports no failure"
+    else:
+        report.summary = "no failure is shown, but cuDNN is not seen to run anything either"
+        findings.insert(0, _nothing_logged(observed, bool(cases), of_program))
+    return conclude(report)
+
+
+def _alarm(observed: Observed, findings: list[Finding], of_program: bool) -> Alarm | None:
+    kinds = _GRAVEST_FIRST
+    if of_program:
+        # Its exit code says more than a line that it logs. A wrapper script can hide the end of a child, though.
+        survived = any(finding.code == "survived-error" for finding in findings)
+        kinds = ("death",) if survived else ("death", "exception")
+    return next((observed.alarms[kind] for kind in kinds if kind in observed.alarms), None)
+
+
+def _nothing_logged(observed: Observed, described: bool, of_program: bool) -> Finding:
+    if described:
+        message = "a convolution is described, but the text does not show it being executed"
+        details = ["If the program failed, the cause is in its own error output, which this command reads too."]
+    elif observed.records == 0 and not of_program:
+        message = "the text holds no record of cuDNN's log"
+        details = ["`cudnndiag run -- PROGRAM` shows whether cuDNN works in the program."]
+    elif observed.records == 0:
+        message = "cuDNN logged nothing"
+        details = [
+            "The program may not have used cuDNN: no convolution, no GPU, or torch.backends.cudnn.enabled = False.",
+            "A container, ssh or a job launcher may have dropped the variables. Set CUDNN_LOGLEVEL_DBG=3 and "
+            "CUDNN_LOGDEST_DBG=cudnn.%i.log where the program really runs, and give that file to `cudnndiag log`.",
+            "A program that takes the log over with a callback must print it: in Julia, set JULIA_DEBUG=CUDNN,cuDNN.",
+        ]
+    elif observed.has_arguments:
+        message = "no convolution reached cuDNN"
+        details = ["If the program failed, the cause is in its own error output, which this command reads too."]
+    else:
+        message, details = "the log has no arguments", ["Log with CUDNN_LOGLEVEL_DBG=3, as `cudnndiag run` does."]
+    return Finding("nothing-logged", message, details, severity="warning")

@@ -6,15 +6,18 @@ Each function imports its own machinery, so that reading a log does not pay for 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib import import_module
+from itertools import chain
 from os import PathLike, fspath
 
 from cudnndiag.model.command import command_of
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.describe import describe
+from cudnndiag.model.destinations import inputs_of_settings
 from cudnndiag.model.errors import InputError
 from cudnndiag.model.report import Progress, Report, no_progress
 from cudnndiag.model.resources import table
 from cudnndiag.model.settings import Settings, as_list, words_of
+from cudnndiag.probe.saving import with_saved_log
 
 File = str | PathLike[str]
 
@@ -45,33 +48,37 @@ def diagnose(
     """
     from cudnndiag.probe.session import Session
 
-    convs = [convs] if isinstance(convs, Conv) else list(convs)
-    if not convs:
+    passes = [convs] if isinstance(convs, Conv) else list(convs)
+    if not passes:
         raise InputError("there is no convolution to diagnose.")
-    if every and any(conv.pinned is not None for conv in convs):
+    if every and any(conv.pinned is not None for conv in passes):
         raise InputError("--all tries every algorithm and engine, so it cannot go with --algo or --engine.")
     if repro not in (None, "c", "torch"):
         raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
-    with ExitStack() as cleanup:
-        sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
-        # All this is loaded now, while the children start.
-        from cudnndiag.probe.compare import side_by_side
-        from cudnndiag.probe.examine import examine
 
-        table("known_faults")
-        import_module("cudnndiag.render.as_text")
-        reports = [examine(session, convs, every, save_log, session is not sessions[0]) for session in sessions]
-        report = side_by_side(reports)
-        if minimize:
-            from cudnndiag.probe.minimize import add_smallest
+    def work(log: str | None) -> Report:
+        with ExitStack() as cleanup:
+            sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
+            # All this is loaded now, while the children start.
+            from cudnndiag.probe.compare import side_by_side
+            from cudnndiag.probe.examine import examine
 
-            add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
-    report.command = command_of(convs, ["--all"] * every + words_of(as_list(settings)))
-    if repro:
-        from cudnndiag.render.repro import add_repro
+            table("known_faults")
+            import_module("cudnndiag.render.as_text")
+            reports = [examine(session, passes, every, log, session is not sessions[0]) for session in sessions]
+            report = side_by_side(reports)
+            if minimize:
+                from cudnndiag.probe.minimize import add_smallest
 
-        add_repro(report, repro)
-    return report
+                add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
+        report.command = command_of(passes, ["--all"] * every + words_of(as_list(settings)))
+        if repro:
+            from cudnndiag.render.repro import add_repro
+
+            add_repro(report, repro)
+        return report
+
+    return with_saved_log(save_log, inputs_of_settings(as_list(settings)), work)
 
 
 def diagnose_log(
@@ -91,16 +98,23 @@ def diagnose_log(
 
     if (text is None) == (not paths):
         raise InputError("diagnose_log takes either paths or text=.")
-    report = report_of(read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress))
-    if replay:
-        from cudnndiag.probe.replay import replay as run_again
-        from cudnndiag.probe.session import Session
+    settings = replay if isinstance(replay, Settings) else Settings()
 
-        with Session(Settings() if replay is True else replay) as session:
-            run_again(report, session, progress)
-            session.save_trace(save_log)
-    add_next_steps(report)
-    return report
+    def work(log: str | None) -> Report:
+        report = report_of(
+            read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress)
+        )
+        if replay:
+            from cudnndiag.probe.replay import replay as run_again
+            from cudnndiag.probe.session import Session
+
+            with Session(settings) as session:
+                run_again(report, session, progress)
+                session.save_trace(log)
+        add_next_steps(report)
+        return report
+
+    return with_saved_log(save_log if replay else None, chain(paths, inputs_of_settings([settings])), work)
 
 
 def check(
@@ -123,17 +137,20 @@ def check(
     from cudnndiag.probe.session import Session
     from cudnndiag.rules.baseline import Baseline
 
-    reports: list[Report] = []
-    with ExitStack() as cleanup:
-        # The children load their libraries while the suite is read.
-        sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
-        layers = load_suite(fspath(suite)) if suite is not None else None
-        before = Baseline(fspath(baseline)) if baseline is not None else None
-        for session in sessions:
-            if not any(report.interrupted for report in reports):
-                reports.append(run_suite(session, layers, every, before, progress, trace_all=save_log is not None))
-                session.save_trace(save_log, append=len(reports) > 1)
-    report = side_by_side(reports)
-    words = [shell_path(fspath(suite))] if suite is not None else []
-    report.command = " ".join(["cudnndiag check", *words, *["--all"] * every, *words_of(as_list(settings))])
-    return report
+    def work(log: str | None) -> Report:
+        reports: list[Report] = []
+        with ExitStack() as cleanup:
+            # The children load their libraries while the suite is read.
+            sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
+            layers = load_suite(fspath(suite)) if suite is not None else None
+            before = Baseline(fspath(baseline)) if baseline is not None else None
+            for session in sessions:
+                if not any(report.interrupted for report in reports):
+                    reports.append(run_suite(session, layers, every, before, progress, trace_all=log is not None))
+                    session.save_trace(log, append=len(reports) > 1)
+        report = side_by_side(reports)
+        words = [shell_path(fspath(suite))] if suite is not None else []
+        report.command = " ".join(["cudnndiag check", *words, *["--all"] * every, *words_of(as_list(settings))])
+        return report
+
+    return with_saved_log(save_log, chain([suite, baseline], inputs_of_settings(as_list(settings))), work)

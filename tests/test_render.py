@@ -105,3 +105,59 @@ def test_what_names_a_person_or_machine_is_left_out(monkeypatch, text, shown):
     monkeypatch.setattr("socket.gethostname", lambda: "box-17")
     monkeypatch.setattr(safe, "_own_names", safe._own_names.__wrapped__)
     assert safe.safe(text) == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "HF_TOKEN=hunter2 python train.py",
+        "export AWS_SECRET_ACCESS_KEY='a hunter2'",
+        "PGPASSWORD=hunter2",
+        "MYSQL_PWD=hunter2",
+        "train --api-key hunter2 --epochs 1",
+        "train --db.password=hunter2",
+        "Command '['train', '--hf_token', 'hunter2']' returned 1",
+        "https://me:hunter2@example.org/x",
+        "redis://:a@b/hunter2@10.0.0.1:6379",
+        "me:hunter2@example.org",
+        "https://example.org/f?x=1&token=hunter2&y=2",
+        "https://example.org/f?X-Amz-Signature=hunter2",
+        "curl -H 'Authorization: Basic hunter2' -u me:hunter2",
+        '{"apiKey": "hunter2", "n": 1}',
+        r'{"log": "{\"client_secret\": \"hunter2\"}"}',
+        "  password: hunter2",
+        "error: token=hunter2",
+        "note: password: hunter2",
+        "    model = load(name, token='hunter2')",
+        'os.environ["WANDB_API_KEY"] = "hunter2"',
+        "using hf_" + "hunter2" * 5,
+        "wandb login hunter2",
+    ],
+)
+def test_no_format_shows_a_secret(text):
+    finding = Finding("undetermined", text, [text], fixes=[Fix(text, text)], trace=text)
+    report = Report("failed", "log", text, findings=[finding], notices=[text], command=text)
+    for name in ("text", "markdown", "json", "junit"):
+        assert "hunter2" not in report.render(name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "train --tokenizer x --max-tokens 5 --pad-token x --token-file a.txt --no-auth run --use-token --fast",
+        "key_length=5 key=3 cache_key=abc eos_token='</s>' max_new_tokens: 20 token=True HF_TOKEN=$HF_TOKEN",
+        "cudnndiag conv --pass fwd; pass=wgrad; PWD=/data; unexpected token: }",
+        "https://example.org:8080/a?page=2 docker run -u 1000:1000 image",
+    ],
+)
+def test_harmless_words_stay(text):
+    assert safe.safe(text) == text
+
+
+@pytest.mark.parametrize("name", ["conv@stage1", "from /home/layers/first", "host=a"])
+@pytest.mark.parametrize("format", ["text", "markdown", "json", "junit"])
+def test_a_case_keeps_its_name(name, format):
+    case = Case(conv_of("--shape 2,8,9,9"), verdict="ok", name=name)
+    text = Report("failed", "rules", f"{name} failed for someone@elsewhere", convolutions=[case]).render(format)
+    assert text.replace("`", "").count(name) == 2
+    assert "someone" not in text

@@ -1,5 +1,6 @@
 """`run`: the program must hardly notice, and its logs must be read."""
 
+import errno
 import json
 import os
 import pty
@@ -9,7 +10,9 @@ import sys
 
 import pytest
 
-from cudnndiag.probe import spool, watch
+from cudnndiag import Finding, Settings
+from cudnndiag.model.report import no_progress
+from cudnndiag.probe import mappings, spool, watch
 from cudnndiag.rules.logged import report_of as report_from
 from tests.support import COMMAND, ENVIRONMENT, codes, report_of, run
 from tests.support.c_programs import cudnn_folder
@@ -156,3 +159,86 @@ def test_an_error_that_the_program_survived_is_a_warning():
         python(f"print({execution()!r}); print('CUDA out of memory, CUDNN_STATUS_BAD_PARAM; retrying')")
     )
     assert (code, codes(report)[0]) == (0, "survived-error")
+
+
+# Logs one healthy convolution, as cuDNN would.
+HEALTHY = f"""
+import os, resource, shutil, time
+path = os.environ["CUDNN_LOGDEST_DBG"].replace("%i", str(os.getpid()))
+log = open(path, "wb", buffering=0)
+record = {execution().encode()!r}
+log.write(record)
+time.sleep(0.3)
+"""
+
+
+def diagnosed(script, settings=None):
+    watched = watch.watch([sys.executable, "-c", script], 2, None)
+    return watch.diagnose_watched(watched, settings or Settings(target="h200"), False, no_progress)
+
+
+@pytest.mark.parametrize(
+    ("then", "notice"),
+    [
+        ("shutil.rmtree(os.path.dirname(path))", "were removed"),
+        ("os.unlink(path)", "were removed"),
+        ("log.write(record[:30])", "cut off"),
+        ("log.truncate(0)", "emptied"),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (len(record),) * 2); time.sleep(0.5)", "ulimit -f"),
+    ],
+)
+def test_a_log_that_was_cut_off_is_not_ok(then, notice):
+    report = diagnosed(HEALTHY + then)
+    assert report.verdict == "undetermined"
+    assert notice in " ".join(report.notices)
+
+
+def test_a_disk_that_was_full_for_a_while_is_not_ok(monkeypatch):
+    errors = iter([None, OSError(errno.ENOSPC, "No space left on device")])
+    monkeypatch.setattr(watch, "write_error", lambda folder: next(errors, None))
+    report = diagnosed(HEALTHY)
+    assert (report.verdict, "No space left" in report.notices[0]) == ("undetermined", True)
+
+
+def test_a_healthy_program_is_ok_and_told_that_it_kept_its_cudnn():
+    report = diagnosed(HEALTHY, Settings(cudnn=str(cudnn_folder())))
+    assert (report.verdict, "--cudnn did not change the program's cuDNN" in report.notices[0]) == ("ok", True)
+
+
+def test_a_part_that_loads_late_from_another_installation(tmp_path):
+    (tmp_path / "libcudnn_cnn.so.9").write_bytes(b"another build")
+    late = (
+        f"import mmap; part = mmap.mmap(os.open({str(tmp_path / 'libcudnn_cnn.so.9')!r}, os.O_RDWR), 0); time.sleep(1)"
+    )
+    report = diagnosed(f"import ctypes; ctypes.CDLL({str(cudnn_folder() / 'libcudnn.so.9')!r}){HEALTHY}{late}")
+    assert (report.verdict, codes(report)[0]) == ("failed", "mixed-installation")
+
+
+@pytest.mark.parametrize(
+    ("files", "mixed"),
+    [
+        ("/a/libcudnn.so.9 /a/libcudnn_graph.so.9 /b/libcublasLt.so.12", False),
+        ("/a/libcudnn.so.9 /b/libcudnn.so.8 /b/libcudnn_ops_infer.so.8", False),
+        ("/a/libcudnn.so.9 /b/libcudnn_graph.so.9", True),
+        ("/a/libcudnn.so.9.19.0 /a/libcudnn_graph.so.9.14.0", True),
+    ],
+)
+def test_which_files_are_a_mix(files, mixed):
+    assert bool(list(mappings.mixed_installations(files.split()))) == mixed
+
+
+def test_finishing_without_cudnn_is_not_forgiven():
+    report = diagnosed(HEALTHY + "print('libcudnn.so.9: cannot open shared object file; falling back to the CPU')")
+    assert (report.verdict, codes(report)[0]) == ("failed", "missing-library")
+
+
+def test_an_earlier_fault_is_forgiven_if_the_program_finished():
+    watched = watch.watch([sys.executable, "-c", HEALTHY], 2, None)
+    watched.observed.say(Finding("earlier-fault", "an assertion failed in nll_loss", call="nll_loss"))
+    assert codes(watch.diagnose_watched(watched, Settings(target="h200"), False, no_progress))[0] == "survived-error"
+
+
+def test_a_markdown_report_stands_alone_and_holds_no_secret():
+    done = run(["run", "--format", "markdown", "--", "env", "HF_TOKEN=it's hunter2", "echo", "--api-key", "two words"])
+    assert (done.stdout[:12], done.stderr) == ("## cudnndiag", "--api-key two words\n")
+    assert not any(word in done.stdout for word in ("hunter2", "words"))

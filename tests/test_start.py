@@ -1,14 +1,12 @@
 """What makes the start and the end quick changes no diagnosis, and leaves nothing behind."""
 
 import os
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from cudnndiag import Settings, diagnose
 from cudnndiag.probe import early, session
-from cudnndiag.probe.child import Child
 from tests.support import ENVIRONMENT, codes, convs_of, has_driver, run
 from tests.support.installations import Installation
 from tests.test_doctor import DAMAGE
@@ -22,7 +20,7 @@ if sys.argv[1:2] == ["serve"]:
     if {stand_in}:
         from cudnndiag.worker import startup
         class Gpu:
-            name, sm, total_memory, driver_version, exclusive = "stand-in", 90, 1 << 30, 13000, {exclusive}
+            name, sm, total_memory, driver_version = "stand-in", 90, 1 << 30, 13000
             def __init__(self, index): pass
             def open_context(self): raise startup.NoDriverError
         def open_gpu(settings, facts, emit, real=startup._open_gpu):
@@ -36,10 +34,10 @@ if sys.argv[1:2] == ["serve"]:
 def watch(tmp_path, monkeypatch):
     """Sets the hook, and gives a function for the process ids of the workers so far."""
 
-    def begin(exclusive=False):
+    def begin():
         started = tmp_path / "started"
         started.touch()
-        hook = HOOK.format(started=str(started), stand_in=not has_driver(), exclusive=exclusive)
+        hook = HOOK.format(started=str(started), stand_in=not has_driver())
         (tmp_path / "sitecustomize.py").write_text(hook)
         monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}")
         return lambda: started.read_text().split()
@@ -78,11 +76,11 @@ def test_the_early_worker_serves_only_the_first_gpu():
         unclaimed.kill()
 
 
-def test_engines_and_cublaslt_are_loaded_before_the_first_convolution(watch):
+def test_engines_are_loaded_before_the_first_convolution(watch):
     watch()
     with session.Session(Settings()) as opened:
         loaded = " ".join(opened.environment.libraries)
-    assert ("libcudnn_engines_precompiled" in loaded, "libcublasLt" in loaded) == (True, True)
+    assert "libcudnn_engines_precompiled" in loaded
 
 
 @pytest.mark.parametrize("kind", ["missing", "first missing", "cut short", "emptied", "no cuBLASLt", "no zlib"])
@@ -128,14 +126,9 @@ def test_a_crash_after_loading_ahead_is_not_forgiven(watch, tmp_path):
     assert (report.verdict, codes(report), len(workers())) == ("failed", ["startup-failed"], 1)
 
 
-@pytest.mark.skipif(has_driver(), reason="needs the stand-in, since a real GPU's mode is not ours to set")
-@pytest.mark.parametrize(
-    ("command", "exclusive", "waits"), [(True, False, False), (True, True, True), (False, False, True)]
-)
-def test_only_a_command_on_a_shared_gpu_does_not_wait_for_its_worker(watch, monkeypatch, command, exclusive, waits):
-    watch(exclusive)
-    waited, kill = [], Child.kill
-    monkeypatch.setattr(Child, "kill", lambda child, wait=True: (waited.append(wait), kill(child)))
-    with early.head_start() if command else nullcontext():
+def test_a_command_leaves_no_zombie(watch):
+    workers = watch()
+    with early.head_start():
         diagnose(convs_of("--shape 2,8,9,9"))
-    assert waited == [waits]
+    (pid,) = workers()
+    assert not Path("/proc", pid).exists()

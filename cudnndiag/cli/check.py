@@ -1,13 +1,13 @@
 """`cudnndiag check`."""
 
 import os
-import sys
 from typing import Any
 
 import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
+from cudnndiag.model.errors import InputError
 
 
 @click.command("check", short_help="Run a suite of convolutions, for CI.")
@@ -18,6 +18,7 @@ from cudnndiag.cli import output
 )
 @shared.machine(several=True)
 @shared.save_log
+@shared.save_errata
 @shared.report
 def command(suite: str | None, **flags: Any) -> int:
     """Run and verify the convolutions of a TOML SUITE, or a built-in suite of real layers.
@@ -31,8 +32,14 @@ def command(suite: str | None, **flags: Any) -> int:
       cudnndiag check --all --cudnn old/lib --cudnn new/lib
     """
     from cudnndiag import api
+    from cudnndiag.model.destinations import overwrites
+    from cudnndiag.model.files import append_whole
 
-    output.check_destinations(flags, [suite, flags["baseline"]])
+    inputs = [suite, flags["baseline"]]
+    output.check_destinations(flags, inputs)
+    summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    if summary and overwrites(summary, output.all_inputs(flags, inputs)):
+        raise InputError(f"GITHUB_STEP_SUMMARY names {summary}, a file that this command reads.")
     report = output.guarded(
         lambda progress: api.check(
             suite,
@@ -43,10 +50,9 @@ def command(suite: str | None, **flags: Any) -> int:
             progress=progress,
         )
     )
-    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+    if summary:
         try:
-            with open(summary, "a", encoding="utf-8") as file:
-                file.write(report.render("markdown"))
+            append_whole(summary, report.render("markdown").encode())
         except OSError as error:
-            print(f"cudnndiag: GITHUB_STEP_SUMMARY could not be written: {error.strerror}.", file=sys.stderr)
+            output.complain(f"GITHUB_STEP_SUMMARY could not be written: {error.strerror}.")
     return output.deliver(report, flags)

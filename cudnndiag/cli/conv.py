@@ -17,6 +17,7 @@ from cudnndiag.cli import output
 @click.option("--repro", type=click.Choice(["c", "torch"]), help="Print a program that shows it.")
 @shared.machine(several=True)
 @shared.save_log
+@shared.save_errata
 @shared.report
 def command(**flags: Any) -> int:
     """Run one convolution through cuDNN, check its values, say why it fails, and try fixes.
@@ -50,7 +51,8 @@ def command(**flags: Any) -> int:
         return output.deliver(report, flags)
     # The program alone goes where the report would, so that it can be compiled as it is.
     if flags["output"] in (None, "-"):
-        sys.stdout.write(program)
+        with output.printing(sys.stdout) as stream:
+            stream.write(program)
     else:
         output.write_file(flags["output"], program)
     return output.deliver(report, flags | {"output": None}, sys.stderr)

@@ -1,5 +1,6 @@
 """`cudnndiag doctor`."""
 
+from functools import partial
 from typing import Any
 
 import click
@@ -23,10 +24,10 @@ def command(**flags: Any) -> int:
       cudnndiag doctor --python .venv/bin/python
     """
     from cudnndiag.probe.doctor import examine_installation
+    from cudnndiag.probe.saving import with_saved_log
 
     output.check_destinations(flags)
     settings = shared.one_setting(flags)
-    report = output.guarded(
-        lambda _: examine_installation(settings, flags["thorough"], flags["save_device"], flags["save_log"])
-    )
+    examine = partial(examine_installation, settings, flags["thorough"], flags["save_device"])
+    report = output.guarded(lambda _: with_saved_log(flags["save_log"], [], examine))
     return output.deliver(report, flags)

@@ -40,13 +40,30 @@ def _head_start(words: list[str]) -> AbstractContextManager[None]:
     return head_start()
 
 
-def main() -> NoReturn:
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # closed by the caller
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115, it lives as long as the process
+def _prepare_streams() -> None:
+    """A closed stream's number is filled, or the next file that is opened would get it, and with it our output."""
+    # Standard output is opened for reading, so that a report which nobody can get is an error.
+    for name, access, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, access)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+
+
+def _settle_streams() -> None:
+    """What could not be written has been reported, and the interpreter's exit must not try it again."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def main() -> NoReturn:
+    _prepare_streams()
     try:
         _catch_signals()
         with _head_start(sys.argv[1:]):
@@ -55,9 +72,6 @@ def main() -> NoReturn:
             code = dispatch()
     except KeyboardInterrupt:
         code = INTERRUPTED
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    _settle_streams()
     gc.freeze()  # spares the interpreter's exit a walk over every object
     sys.exit(code)

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -42,7 +41,7 @@ def command(name: str | None, **flags: Any) -> int:
         text = explanations.markdown(entries[0]) if name else explanations.page(entries)
     else:
         text = lines.plain(content)
-    with suppress(BrokenPipeError):
+    with output.printing(sys.stdout):
         if flags["output"] not in (None, "-"):
             output.write_file(flags["output"], text)
         elif flags["format"] == "text":

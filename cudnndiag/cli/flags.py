@@ -77,11 +77,15 @@ report = _together(
     ),
 )
 save_log = click.option("--save-log", type=click.Path(dir_okay=False), help="Keep cuDNN's raw log in this file.")
+save_errata = click.option(
+    "--save-errata", type=click.Path(dir_okay=False), help="Write the rules that make PyTorch skip a faulty engine."
+)
 every = click.option("--all", "every", is_flag=True, help="Try every legacy algorithm and every offered engine.")
 
 
-def machine(several: bool = False, target: bool = True) -> Callable[[Command], Command]:
+def machine(several: bool = False, target: bool = True, replay_only: bool = False) -> Callable[[Command], Command]:
     more = " Repeat it to compare versions." if several else ""
+    scope = " Only for the replay: the program keeps its own." if replay_only else ""
     target_flag = click.option(
         "--target",
         metavar="NAME|FILE",
@@ -89,8 +93,10 @@ def machine(several: bool = False, target: bool = True) -> Callable[[Command], C
         shell_complete=completer(_targets),
     )
     return _together(
-        click.option("--cudnn", type=click.Path(), multiple=True, help=f"A cuDNN folder or library to use.{more}"),
-        click.option("--python", type=click.Path(), help="Use the cuDNN that this interpreter would load."),
+        click.option(
+            "--cudnn", type=click.Path(), multiple=True, help=f"A cuDNN folder or library to use.{more}{scope}"
+        ),
+        click.option("--python", type=click.Path(), help=f"Use the cuDNN that this interpreter would load.{scope}"),
         click.option("--device", type=click.IntRange(min=0), default=0, metavar="N", help="Which GPU. Default: 0."),
         *([target_flag] if target else []),
         click.option(

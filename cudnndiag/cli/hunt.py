@@ -1,7 +1,7 @@
 """`cudnndiag hunt`."""
 
+import os
 from itertools import count
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,7 +16,9 @@ _OF_A_SHAPE = ("shape", "filter", "out-channels", "kernel", "pad", "stride", "di
 _OF_ANY = ("dtype", "compute", "layout", "pass", "api")
 
 
-def _write_suite(report: "Report", path: str | None) -> None:
+def _write_suite(report: "Report", flags: shared.Flags) -> int:
+    """Returns an exit code, which is 0 unless it cannot be written."""
+    from cudnndiag.model.destinations import overwrites
     from cudnndiag.model.suite import Layer, suite_text
 
     layers = [
@@ -24,11 +26,16 @@ def _write_suite(report: "Report", path: str | None) -> None:
         for number, finding in enumerate((each for each in report.findings if each.severity == "error"), start=1)
         for case in (report.convolutions[index] for index in finding.convolutions)
     ]
-    if layers:
-        names = (f"cudnndiag-hunt{f'-{number}' * (number > 1)}.toml" for number in count(1))
-        path = path or next(name for name in names if not Path(name).exists())
-        output.write_file(path, suite_text(layers))
-        report.notices.append(f"The failures are in {path}, which `cudnndiag check` runs.")
+    if not layers:
+        return 0
+    names = (f"cudnndiag-hunt{f'-{number}' * (number > 1)}.toml" for number in count(1))
+    taken = output.destinations(flags).values()
+    free = (name for name in names if not os.path.lexists(name) and not overwrites(name, taken))
+    path = flags["emit_suite"] or next(free)
+    if code := output.write_beside(report, path, suite_text(layers)):
+        return code
+    report.notices.append(f"The failures are in {path}, which `cudnndiag check` runs.")
+    return 0
 
 
 @click.command("hunt", short_help="Search for convolutions that cuDNN gets wrong.")
@@ -44,6 +51,7 @@ def _write_suite(report: "Report", path: str | None) -> None:
 )
 @shared.convolution(*_OF_A_SHAPE, *_OF_ANY)
 @shared.machine(target=False)
+@shared.save_errata
 @shared.report
 def command(suite: str | None, **flags: Any) -> int:
     """Run every algorithm and engine on random convolutions, verify them, and shrink what goes wrong.
@@ -78,5 +86,6 @@ def command(suite: str | None, **flags: Any) -> int:
         report.command = " ".join(
             [f"cudnndiag hunt --budget {flags['budget']:g} --seed {flags['seed']}", *words_of([settings])]
         )
-    _write_suite(report, flags["emit_suite"])
-    return output.deliver(report, flags)
+    unsaved = _write_suite(report, flags)
+    code = output.deliver(report, flags)
+    return unsaved or code

@@ -16,12 +16,13 @@ emit_suite = click.option(
 )
 
 
-def write_suite(report: "Report", path: str | None) -> None:
+def write_suite(report: "Report", path: str | None) -> int:
+    """Returns an exit code, which is 0 unless it cannot be written."""
     from cudnndiag.model.command import layer_key
     from cudnndiag.model.suite import Layer, suite_text
 
     if path is None:
-        return
+        return 0
     layers: dict[object, list[Any]] = {}
     for case in sorted(report.convolutions, key=lambda case: case.verdict == "ok"):
         for conv in case.passes:
@@ -30,9 +31,9 @@ def write_suite(report: "Report", path: str | None) -> None:
             layers.setdefault(layer_key(portable), []).append(portable)
     if not layers:
         report.notices.append("No convolution is described in full, so no suite was written.")
-        return
+        return 0
     named = (Layer(f"layer-{number}", convs) for number, convs in enumerate(layers.values(), start=1))
-    output.write_file(path, suite_text(named))
+    return output.write_beside(report, path, suite_text(named))
 
 
 @click.command("log", short_help="Diagnose cuDNN logs and pasted error text.")
@@ -41,6 +42,7 @@ def write_suite(report: "Report", path: str | None) -> None:
 @emit_suite
 @shared.machine()
 @shared.save_log
+@shared.save_errata
 @shared.report
 def command(files: tuple[str, ...], **flags: Any) -> int:
     """Diagnose cuDNN's log, or the error text of PyTorch, JAX, TensorFlow, ONNX Runtime, Julia and others.
@@ -58,12 +60,13 @@ def command(files: tuple[str, ...], **flags: Any) -> int:
         raise click.UsageError("Name a file or folder, or - for standard input.")
     if flags["save_log"] and not flags["replay"]:
         raise click.UsageError("--save-log keeps the log of a replay, so it needs --replay.")
-    output.check_destinations(flags, files)
+    output.check_destinations(flags, files or ["-"])
     settings = shared.one_setting(flags) if flags["replay"] else None
     report = output.guarded(
         lambda progress: api.diagnose_log(
             *files or ["-"], replay=settings, save_log=flags["save_log"], progress=progress
         )
     )
-    write_suite(report, flags["emit_suite"])
-    return output.deliver(report, flags)
+    unsaved = write_suite(report, flags["emit_suite"])
+    code = output.deliver(report, flags)
+    return unsaved or code

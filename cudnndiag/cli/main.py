@@ -26,7 +26,7 @@ def dispatch() -> int:
     try:
         return int(cli.main(prog_name="cudnndiag", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
+        output.remark(error.format_message())
         return output.BAD_USAGE
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "cudnndiag"
@@ -35,3 +35,12 @@ def dispatch() -> int:
         return output.complain(str(error))
     except click.Abort:
         return INTERRUPTED
+    except SystemExit as leaving:
+        if isinstance(leaving.__context__, BrokenPipeError):  # click exits with 1, which would be a verdict
+            return output.BAD_USAGE
+        raise
+    except OSError as error:
+        return output.complain(output.file_problem(error))
+    except Exception as error:
+        output.complain(f"cudnndiag itself failed: {type(error).__name__}: {error}")
+        return output.UNDETERMINED

@@ -1,88 +1,163 @@
 """Gets a command's report to the user, whatever happens while it is made."""
 
-import os
+import errno
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+import click
+
 from cudnndiag.cli.entry import INTERRUPTED
-from cudnndiag.cli.flags import Flags
+from cudnndiag.cli.flags import Flags, all_settings
 from cudnndiag.model.errors import InputError
 
 if TYPE_CHECKING:
     from cudnndiag.model.report import Progress, Report
 
 BAD_USAGE = 2
-_WRITTEN = ("output", "save_log", "emit_suite", "save_device")
+UNDETERMINED = 3
+_WRITTEN = ("output", "save_log", "emit_suite", "save_device", "save_errata")
+_NOT_OUR_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+def remark(line: str) -> None:
+    """On standard error, whose failure changes no result."""
+    with suppress(OSError):
+        print(line, file=sys.stderr)
 
 
 def complain(message: str) -> int:
     from cudnndiag.render.safe import printable
+    from cudnndiag.render.secrets import without_secrets
 
-    print(f"cudnndiag: {printable(message)}", file=sys.stderr)
+    remark(f"cudnndiag: {printable(without_secrets(message))}")
     return BAD_USAGE
 
 
+def file_problem(error: OSError) -> str:
+    from cudnndiag.model.words import shorten
+
+    name = f"{shorten(str(error.filename), 300)} cannot be used" if error.filename else "reading or writing failed"
+    return f"{name}: {error.strerror or error}."
+
+
+def destinations(flags: Flags) -> dict[str, str]:
+    """The files that the flags name, by flag."""
+    named = {f"--{name.replace('_', '-')}": flags[name] for name in _WRITTEN if flags.get(name) is not None}
+    return {flag: path for flag, path in named.items() if (flag, path) != ("--output", "-")}
+
+
+def all_inputs(flags: Flags, inputs: Iterable[str | None]) -> list[str | None]:
+    from cudnndiag.model.destinations import inputs_of_settings
+
+    return [*inputs, *inputs_of_settings(all_settings(flags) if "cudnn" in flags else [])]
+
+
 def check_destinations(flags: Flags, inputs: Iterable[str | None] = ()) -> None:
-    """Before the work, so that none is lost to a bad path, and no input to its own report."""
-    taken = {Path(path).resolve() for path in inputs if path}
-    for name in _WRITTEN:
-        if flags.get(name) in (None, "-") and (name == "output" or flags.get(name) is None):
-            continue
-        path, flag = Path(flags[name]), f"--{name.replace('_', '-')} {flags[name]}"
-        if path.resolve() in taken and (path.is_file() or not path.exists()):
-            raise InputError(f"{flag} would overwrite a file that this command reads or writes.")
-        taken.add(path.resolve())
-        if not path.parent.is_dir():
-            raise InputError(f"{flag} cannot be written: its folder does not exist.")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InputError(f"{flag} cannot be written: permission denied.")
+    if named := destinations(flags):
+        from cudnndiag.model.destinations import check_destination
+
+        taken = all_inputs(flags, inputs)
+        for flag, path in named.items():
+            check_destination(flag, path, taken)
+            taken.append(f"./{path}" if path == "-" else path)
 
 
 def guarded(make: Callable[["Progress"], "Report"]) -> "Report":
     from cudnndiag.model.report import Report, tool_fault
+    from cudnndiag.probe.saving import UnsavedError
 
     try:
         with _progress_bar() as progress:
             return make(progress)
+    except UnsavedError as error:
+        deliver(error.report, click.get_current_context().params)
+        raise
     except InputError:
         raise
     except KeyboardInterrupt:
         return Report("undetermined", "rules", "interrupted before anything was established", interrupted=True)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NOT_OUR_FAULT:
+            raise InputError(file_problem(error)) from None
         finding = tool_fault("cudnndiag itself failed", error)
         return Report("undetermined", "rules", "nothing was established", findings=[finding])
 
 
-def write_file(path: str, text: str) -> None:
+@contextmanager
+def printing(stream: TextIO) -> Iterator[TextIO]:
     try:
-        Path(path).write_text(text, encoding="utf-8")
+        yield stream
+        stream.flush()
+    except BrokenPipeError:
+        pass  # `| head` must not change the verdict
     except OSError as error:
-        sys.stdout.write(text)  # so that the result is not lost with the file
+        name = "standard error" if stream is sys.stderr else "standard output"
+        why = "it is closed" if error.errno == errno.EBADF else error.strerror
+        raise InputError(f"{name} cannot be written: {why}.") from None
+
+
+def write_file(path: str, text: str, spare: TextIO | None = None) -> None:
+    """If that fails, the text is printed to `spare`, so that the result is not lost with the file."""
+    from cudnndiag.model.files import replacing
+
+    try:
+        with replacing(path) as file:
+            file.write(text.encode(errors="backslashreplace"))
+    except OSError as error:
+        with printing(spare or sys.stdout) as stream:
+            stream.write(text)
         raise InputError(f"{path} could not be written ({error.strerror}), so its content was printed.") from None
+
+
+def write_beside(report: "Report", path: str, text: str) -> int:
+    """Writes a further file, whose failure must not cost the report. Returns an exit code, which is 0 if it worked."""
+    try:
+        write_file(path, text, sys.stderr)
+    except InputError as error:
+        report.notices.append(f"{path} could not be written.")
+        return complain(str(error))
+    return 0
+
+
+def _save_errata(report: "Report", path: str) -> int:
+    import json
+
+    from cudnndiag.rules.errata import errata_file
+
+    rules = errata_file(report)
+    if rules is None:
+        report.notices.append(f"There is no errata rule to save, so {path} was not written.")
+        return 0
+    if code := write_beside(report, path, json.dumps(rules, indent=2) + "\n"):
+        return code
+    report.notices.append(f"The errata rules are in {path}. Name that file in CUDNN_ERRATA_JSON_FILE to use them.")
+    return 0
 
 
 def deliver(report: "Report", flags: Flags, text_stream: TextIO | None = None) -> int:
     """Returns the exit code."""
-    with suppress(BrokenPipeError):  # `| head` must not change the verdict
-        if flags["output"] not in (None, "-"):
-            write_file(flags["output"], report.render(flags["format"], flags["fail_on"]))
-            first_line = report.render("text").partition("\n")[0]
-            print(first_line, file=sys.stderr)
-        elif flags["format"] == "text":
-            show(report, text_stream or sys.stdout)
-        else:
-            sys.stdout.write(report.render(flags["format"], flags["fail_on"]))
-    return INTERRUPTED if report.interrupted else report.exit_code(flags["fail_on"])
+    unsaved = _save_errata(report, flags["save_errata"]) if flags.get("save_errata") else 0
+    if flags["output"] not in (None, "-"):
+        write_file(flags["output"], report.render(flags["format"], flags["fail_on"]))
+        remark(report.render("text").partition("\n")[0])
+    else:
+        with printing(text_stream or sys.stdout) as stream:
+            if flags["format"] == "text":
+                show(report, stream)
+            else:
+                stream.write(report.render(flags["format"], flags["fail_on"]))
+    return INTERRUPTED if report.interrupted else unsaved or report.exit_code(flags["fail_on"])
 
 
 def show(report: "Report", stream: TextIO) -> None:
     from cudnndiag.render import as_text, lines
+    from cudnndiag.render.safe import keeping_case_names
 
-    lines.show(list(as_text.lines(report)), stream, report.verdict)
+    with keeping_case_names(report):
+        lines.show(list(as_text.lines(report)), stream, report.verdict)
 
 
 @contextmanager

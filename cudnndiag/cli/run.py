@@ -1,7 +1,6 @@
 """`cudnndiag run`."""
 
-from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,7 +8,31 @@ from cudnndiag.cli import flags as shared
 from cudnndiag.cli import log, output
 from cudnndiag.model.errors import InputError
 
+if TYPE_CHECKING:
+    from cudnndiag.probe.watch import Watched
+
 _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
+
+
+def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
+    from cudnndiag.model.files import replacing
+    from cudnndiag.probe.watch import watch
+
+    document_on_output = flags["format"] != "text" and flags["output"] in (None, "-", "/dev/stdout")
+    output_to = _STANDARD_ERROR if document_on_output else _STANDARD_OUTPUT
+    if not flags["save_log"]:
+        return watch(program, output_to, None)
+    watched = None
+    try:
+        with replacing(flags["save_log"]) as copy:
+            watched = watch(program, output_to, copy)
+            if incomplete := watched.copy_error:
+                raise incomplete
+    except OSError as error:
+        if watched is None:
+            raise InputError(f"the log cannot be saved as {flags['save_log']}: {error.strerror}.") from None
+        watched.copy_error = error
+    return watched
 
 
 @click.command(
@@ -20,13 +43,14 @@ _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--replay", is_flag=True, help="Replay and verify every convolution, not only those that failed.")
 @log.emit_suite
-@shared.machine()
+@shared.machine(replay_only=True)
 @shared.save_log
+@shared.save_errata
 @shared.report
 def command(program: tuple[str, ...], **flags: Any) -> int:
     """Run PROGRAM with cuDNN's logging on, diagnose the logs with its output, and replay what failed.
 
-    Input, output and signals pass through, and so does an exit code other than 0. With --format json or junit and no
+    Input, output and signals pass through, and so does an exit code other than 0. With any format but text and no
     --output, the program's standard output goes to standard error. The logs take about 128 MB of disk at most for
     each running process, unless --save-log keeps them.
 
@@ -34,20 +58,23 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     Example:
       cudnndiag run -- python train.py --epochs 1
     """
+    from cudnndiag.model.destinations import inputs_of_program
     from cudnndiag.probe.session import check_settings
-    from cudnndiag.probe.watch import diagnose_watched, watch
+    from cudnndiag.probe.watch import diagnose_watched
 
-    output.check_destinations(flags)
+    output.check_destinations(flags, inputs_of_program(program))
     settings = shared.one_setting(flags)
     check_settings(settings)
-    report_on_output = flags["format"] in ("json", "junit") and flags["output"] in (None, "-")
-    with ExitStack() as cleanup:
-        copy = cleanup.enter_context(open(flags["save_log"], "wb", buffering=0)) if flags["save_log"] else None
-        watched = watch(program, _STANDARD_ERROR if report_on_output else _STANDARD_OUTPUT, copy)
+    watched = _watch(program, flags)
+    lost = 0
+    if watched.copy_error:
+        lost = output.complain(f"the log cannot be saved as {flags['save_log']}: {watched.copy_error.strerror}.")
+    if watched.output_error:
+        lost = output.complain(f"the program's output could not be passed on: {watched.output_error.strerror}.")
     try:
         report = output.guarded(lambda progress: diagnose_watched(watched, settings, flags["replay"], progress))
-        log.write_suite(report, flags["emit_suite"])
+        lost = log.write_suite(report, flags["emit_suite"]) or lost
         code = output.deliver(report, flags)
     except InputError as error:
         code = output.complain(str(error))
-    return watched.exit_code or code
+    return watched.exit_code or lost or code

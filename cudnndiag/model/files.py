@@ -1,27 +1,107 @@
 """Writes a file whole or not at all."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+File = str | os.PathLike[str]
+_STANDARD_STREAMS = (1, 2)
+_DESCRIPTOR_FOLDERS = ("/dev/fd/", "/proc/self/fd/")
+
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: File) -> Iterator[BinaryIO]:
     """What is written takes the file's place only if the block ends well. Raises `OSError`."""
-    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
-        with open(path, "wb") as stream:
+    if stream := _as_stream(path):
+        with stream:
             yield stream
         return
     final = os.path.realpath(path)
+    with suppress(FileNotFoundError):
+        open(final, "r+b").close()  # a rename would get past a read-only file, and past a loop of links
     partial = os.path.join(os.path.dirname(final), f".cudnndiag-{os.urandom(6).hex()}.part")
     try:
-        with open(partial, "xb") as stream:
-            with suppress(OSError):
-                os.chmod(partial, stat.S_IMODE(os.stat(final).st_mode))
-            yield stream
-        os.replace(partial, final)
+        with _staging(partial, final) as staged:
+            yield staged
+            staged.flush()
+            os.fsync(staged.fileno())  # a network disk tells only now that it is full
+            if staged.name != partial:
+                _copy_into(final, staged)
+                return
+        try:
+            os.replace(partial, final)
+        except OSError:
+            if not os.path.isfile(final):
+                raise
+            # It is mounted into a container, or is another user's in a sticky folder.
+            with open(partial, "rb") as staged:
+                _copy_into(final, staged)
     finally:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             os.unlink(partial)
+
+
+def append_whole(path: File, content: bytes) -> None:
+    """Adds all of it to the file, or nothing. Raises `OSError`."""
+    with open(path, "ab", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        try:
+            while content:
+                content = content[file.write(content) :]
+        except OSError:
+            with suppress(OSError):
+                file.truncate(size)
+            raise
+
+
+def _as_stream(path: File) -> BinaryIO | None:
+    """A pipe or a device cannot be replaced, and a file that the shell has opened for us must not be."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    for descriptor in _STANDARD_STREAMS:
+        with suppress(OSError):
+            if stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.fstat(descriptor)):
+                return open(os.dup(descriptor), "wb")
+    if not stat.S_ISREG(status.st_mode) or os.fspath(path).startswith(_DESCRIPTOR_FOLDERS):
+        return open(path, "ab")
+    return None
+
+
+def _staging(partial: str, final: str) -> BinaryIO:
+    """Beside the file and with its permissions, or among the temporary files where its folder is read-only."""
+    try:
+        staged = open(partial, "x+b")  # noqa: SIM115, the caller closes it
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS) or not os.path.isfile(final):
+            raise
+        import tempfile
+
+        return tempfile.TemporaryFile()
+    with suppress(OSError, AttributeError):
+        before = os.stat(final)
+        os.chmod(partial, stat.S_IMODE(before.st_mode))
+        os.chown(partial, before.st_uid, before.st_gid)
+    return staged
+
+
+def _copy_into(final: str, staged: BinaryIO) -> None:
+    """The part that needs new space is written first, so that a full disk leaves the old content as it was."""
+    import shutil
+
+    old_size, new_size = os.path.getsize(final), staged.seek(0, os.SEEK_END)
+    try:
+        with open(final, "ab") as file:
+            staged.seek(old_size)
+            shutil.copyfileobj(staged, file)
+    except OSError:
+        os.truncate(final, old_size)
+        raise
+    with open(final, "r+b") as file:
+        staged.seek(0)
+        shutil.copyfileobj(staged, file)
+        file.truncate(new_size)

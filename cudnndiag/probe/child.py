@@ -6,14 +6,21 @@ import queue
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from cudnndiag.probe.scratch import unusable
+
 Event = dict[str, Any]
 _BOOT = Path(__file__).parents[1] / "worker" / "boot.py"
+# Neither the script's folder nor the current one may shadow a module. Python 3.10 has no -P for that.
+_WITHOUT_P = """import sys
+sys.path[:] = filter(None, sys.path)
+__file__ = sys.argv[0] = sys.argv.pop(1)
+exec(compile(open(__file__, "rb").read(), __file__, "exec"))"""
+_PYTHON_FLAGS = ["-S", "-P"] if sys.version_info >= (3, 11) else ["-S", "-c", _WITHOUT_P]
 _MOST_OUTPUT = 4000
 _EXIT_SECONDS = 30
 
@@ -25,21 +32,20 @@ def logging_variables(destination: Path, per_process: bool = False) -> dict[str,
     return switches | {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGDEST_DBG": name}
 
 
-def new_folder() -> Path:
-    """For the files of children. The caller removes it."""
-    return Path(tempfile.mkdtemp(prefix="cudnndiag-"))
-
-
 class Child:
     def __init__(self, folder: Path, name: str, module: str, device: int | None = None) -> None:
         """Runs a module of `worker`, with a context on `device` in the making."""
         self.trace = folder / f"{name}.log"
         self._output = folder / f"{name}.out"
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        with self._output.open("wb") as output:
+        try:
+            output = self._output.open("wb")
+        except OSError as error:
+            raise unusable(error) from None
+        with output:
             # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-S", _BOOT, module, *([] if device is None else [str(device)])],
+                [sys.executable, *_PYTHON_FLAGS, _BOOT, module, *([] if device is None else [str(device)])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -84,7 +90,10 @@ class Child:
 
     def output(self) -> str:
         """The end of what it printed."""
-        return self._output.read_bytes()[-_MOST_OUTPUT:].decode(errors="replace").strip()
+        try:
+            return self._output.read_bytes()[-_MOST_OUTPUT:].decode(errors="replace").strip()
+        except OSError as error:
+            raise unusable(error) from None
 
     def trace_between(self, start: int, end: int | None, most: int) -> str:
         try:
@@ -95,13 +104,13 @@ class Child:
         except OSError:
             return ""
 
-    def kill(self, wait: bool = True) -> None:
+    def kill(self) -> None:
+        """Waits for its end too, since in a container nobody else may collect an orphan."""
         self._process.kill()
         with suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()
-        if wait:
-            self._wait()
+        self._wait()
 
     def _wait(self) -> None:
         """A process stuck in the driver outlives even SIGKILL. Popen's own timeout polls, and is up to 50 ms late."""

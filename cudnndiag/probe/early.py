@@ -1,10 +1,11 @@
 """A worker for the first GPU, started before the command is parsed, so that its context is made meanwhile."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from cudnndiag.probe.child import Child, new_folder
+from cudnndiag.model.errors import InputError
+from cudnndiag.probe.child import Child
+from cudnndiag.probe.scratch import new_folder, remove_folder
 
 DEVICE = 0
 _unclaimed: list[Child] = []
@@ -14,19 +15,18 @@ _unclaimed: list[Child] = []
 def head_start() -> Iterator[None]:
     folder = child = None
     try:
-        with suppress(OSError):  # it happens again when the command starts its worker, and is reported then
+        # An error happens again when the command starts its worker, and is reported then.
+        with suppress(OSError, InputError):
             folder = new_folder()
             child = Child(folder, "early", "serve", DEVICE)
             _unclaimed.append(child)
         yield
     finally:
-        if unneeded := claim():
-            unneeded.kill()
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
-        if folder and child and folder.exists():  # Windows and NFS keep the open files of a child that is still ending
+        _unclaimed.clear()
+        if child:
             child.kill()
-            shutil.rmtree(folder, ignore_errors=True)
+        if folder:
+            remove_folder(folder)
 
 
 def claim() -> Child | None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -11,9 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cudnndiag.model.errors import InputError
+from cudnndiag.probe.scratch import unusable
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_NO_PROGRAM = (errno.EACCES, errno.ENOEXEC)
 _WITNESS_SECONDS = 0.1
+_WINDOW_SIZE_BYTES = 8
 _PIECE = 1 << 16
 _LAST_WORDS_SECONDS = 1.0
 
@@ -22,12 +26,13 @@ def _channel(destination: int) -> tuple[int, int]:
     """A terminal where the destination is one, so that the program keeps its colours and progress bars."""
     if sys.platform == "win32" or not os.isatty(destination):
         return os.pipe()
+    import fcntl
     import termios
     import tty
 
     ours, theirs = os.openpty()
     tty.setraw(theirs)  # the real terminal translates line ends already
-    termios.tcsetwinsize(theirs, termios.tcgetwinsize(destination))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, fcntl.ioctl(destination, termios.TIOCGWINSZ, bytes(_WINDOW_SIZE_BYTES)))
     return ours, theirs
 
 
@@ -35,20 +40,42 @@ class _Tee(threading.Thread):
     def __init__(self, source: int, destination: int, spool: Path) -> None:
         super().__init__(daemon=True)
         self.source, self.destination = source, destination
-        self._spool = spool.open("wb", buffering=0)
+        try:
+            self._spool = spool.open("wb")
+        except OSError as error:
+            raise unusable(error) from None
         self.writing = False
+        self.spool_error: OSError | None = None
+        self.destination_error: OSError | None = None
 
     def run(self) -> None:
-        # An error is a terminal's way to end, or a closed destination. Closing passes the latter on to the program.
+        # An error is a terminal's way to end, or a reader that has gone. Closing passes the latter on to the program.
         with suppress(OSError), self._spool, open(self.source, "rb", buffering=0) as source:
             while data := source.read(_PIECE):
                 self.writing = True
-                with suppress(OSError):  # a full disk must not stop the program's output
-                    self._spool.write(data)
-                while data:
-                    data = data[os.write(self.destination, data) :]
+                self._keep(data)
+                self._pass_on(data)
                 self.writing = False
         self.writing = False
+
+    def _keep(self, data: bytes) -> None:
+        try:
+            self._spool.write(data)
+            self._spool.flush()
+        except OSError as error:  # a full disk must not stop the program's output
+            self.spool_error = error
+
+    def _pass_on(self, data: bytes) -> None:
+        while data:
+            try:
+                data = data[os.write(self.destination, data) :]
+            except BlockingIOError:
+                select.select([], [self.destination], [])
+            except BrokenPipeError:
+                raise
+            except OSError as error:  # on its own, the program would not be killed for this
+                self.destination_error = error
+                return
 
 
 class Program:
@@ -66,12 +93,26 @@ class Program:
             # Descriptors that we inherited, such as make's job server, are the program's too.
             self._process = subprocess.Popen(words, stdout=ends[0], stderr=ends[-1], env=variables, close_fds=False)
         except OSError as error:
-            hint = " Name its interpreter, as in `-- python train.py`." if error.errno != errno.ENOENT else ""
+            hint = " Name its interpreter, as in `-- python train.py`." if error.errno in _NO_PROGRAM else ""
             raise InputError(f"{words[0]} cannot be run: {error.strerror}.{hint}") from None
         finally:
             for tee, end in zip(self._tees, ends, strict=True):
                 os.close(end)
                 tee.start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def spool_error(self) -> OSError | None:
+        """Why some of its output is missing from the folder."""
+        return next((tee.spool_error for tee in self._tees if tee.spool_error), None)
+
+    @property
+    def destination_error(self) -> OSError | None:
+        """Why some of its output did not reach the user."""
+        return next((tee.destination_error for tee in self._tees if tee.destination_error), None)
 
     def finished(self, seconds: float = 0) -> bool:
         with suppress(subprocess.TimeoutExpired):

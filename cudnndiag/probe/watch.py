@@ -5,30 +5,31 @@ import re
 import shlex
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
 from cudnndiag.install import locate
-from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.report import Progress, Report
 from cudnndiag.model.settings import Settings
 from cudnndiag.parse.observed import Observed
 from cudnndiag.probe.child import logging_variables, signal_name
 from cudnndiag.probe.examine import blamed
+from cudnndiag.probe.mappings import Mappings, mixed_installations
 from cudnndiag.probe.program import Program
 from cudnndiag.probe.replay import replay
+from cudnndiag.probe.scratch import scratch_folder, write_error
 from cudnndiag.probe.session import Session
-from cudnndiag.probe.spool import Spool
+from cudnndiag.probe.spool import Spool, note_loss
+from cudnndiag.render.secrets import words_without_secrets
 from cudnndiag.rules.logged import report_of
 from cudnndiag.rules.next_steps import add_next_steps
 
 _POLL_SECONDS = 0.02
 _LOG = "cudnn"
+_NOT_STARTED = ("SUBLIBRARY", "VERSION_MISMATCH", "NOT_INITIALIZED", "RUNTIME_PREREQUISITE_MISSING")
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 
 
@@ -37,8 +38,14 @@ class Watched:
     words: Sequence[str]
     code: int = 0  # negative for a signal
     observed: Observed = field(default_factory=Observed)
-    libraries: set[str] = field(default_factory=set)
+    mappings: Mappings = field(default_factory=Mappings)
     fault: Exception | None = None  # of ours, while the program ran
+    copy_error: OSError | None = None  # why the copy of the log is incomplete
+    output_error: OSError | None = None  # why some of the program's output did not reach the user
+
+    @property
+    def libraries(self) -> set[str]:
+        return {file for files in self.mappings.by_process.values() for file in files}
 
     @property
     def exit_code(self) -> int:
@@ -48,34 +55,43 @@ class Watched:
 def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None) -> Watched:
     watched = Watched(words)
     spools: dict[str, Spool] = {}
-    with tempfile.TemporaryDirectory(prefix="cudnndiag-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         variables = os.environ | logging_variables(folder / _LOG, per_process=True)
         if Path(words[0]).name.startswith("julia"):
             variables.setdefault("JULIA_DEBUG", "CUDNN,cuDNN")  # Julia takes the log over, and prints it only so
 
         def discover() -> None:
-            for file in sorted(set(os.listdir(folder)) - spools.keys()):
+            note_loss(watched.observed, write_error(folder))
+            for file in sorted(set(locate.files_in(folder)) - spools.keys()):
                 kind, _, number = file.partition(".")
                 if kind == _LOG:
-                    watched.libraries.update(mapped_libraries(number))
-                spools[file] = Spool(folder / file, watched.observed, copy if kind == _LOG else None)
+                    watched.mappings.follow(number)
+                if kind:  # hidden files are the folder's own
+                    spools[file] = Spool(folder / file, watched.observed, copy if kind == _LOG else None)
 
         program = Program(words, variables, folder, output_to)
         with program.receiving_signals():
             try:
+                watched.mappings.follow(str(program.pid))
                 busy = False
                 while not program.finished(0 if busy else _POLL_SECONDS):
+                    watched.mappings.look()
                     discover()
                     busy = any([spool.advance() for spool in spools.values()])  # noqa: C419, each must advance
             except Exception as error:  # the program runs on, whatever becomes of us
                 watched.fault = error
             watched.code = program.wait()
-        with suppress(OSError):
+        note_loss(watched.observed, program.spool_error)
+        watched.output_error = program.destination_error
+        try:
             discover()
-        # The logs first, so that the program's messages find the calls that they are about.
-        for _, spool in sorted(spools.items()):
-            spool.finish()
+            # The logs first, so that the program's messages find the calls that they are about.
+            for file, spool in sorted(spools.items()):
+                kind, _, number = file.partition(".")
+                spool.finish(kind == _LOG, watched.mappings.size_limits.get(number) if kind == _LOG else None)
+                watched.copy_error = watched.copy_error or spool.copy_error
+        except Exception as error:  # the program's exit code must still get through
+            watched.fault = error
     return watched
 
 
@@ -94,14 +110,20 @@ def _its_settings(watched: Watched, settings: Settings) -> Settings:
     return replace(settings, cudnn=str(folder) if folder else None, python=None if own else python)
 
 
+def _survivable(finding: Finding) -> bool:
+    """A framework that cannot load cuDNN finishes too, on the CPU."""
+    if finding.severity != "error":
+        return False
+    return finding.code == "earlier-fault" or not (finding.call or finding.category == "env")
+
+
 def _forgive_messages(observed: Observed) -> None:
     """A program that finished survived the errors that it printed. Wrong values and cuDNN's own log still count."""
-    printed = [
-        finding.message for finding in observed.findings.values() if finding.severity == "error" and not finding.call
-    ]
-    observed.findings = {key: each for key, each in observed.findings.items() if each.message not in printed}
+    printed = [finding.message for finding in observed.findings.values() if _survivable(finding)]
+    observed.findings = {key: each for key, each in observed.findings.items() if not _survivable(each)}
     for key, failure in list(observed.failures.items()):
-        if failure.from_message and failure.attempt.outcome != "wrong":
+        not_started = any(part in (failure.attempt.status or "") for part in _NOT_STARTED)
+        if failure.from_message and failure.attempt.outcome != "wrong" and not not_started:
             printed.append(failure.attempt.status or failure.attempt.trace.partition("\n")[0][:200])
             del observed.failures[key]
     if printed:
@@ -109,14 +131,35 @@ def _forgive_messages(observed: Observed) -> None:
         observed.say(Finding("survived-error", message, list(dict.fromkeys(printed))[:5], "warning"))
 
 
+def _report_of_program(watched: Watched) -> Report:
+    observed = watched.observed
+    if watched.code == 0:
+        _forgive_messages(observed)
+    for libraries in watched.mappings.by_process.values():
+        for finding in mixed_installations(libraries):
+            observed.say(finding)
+    report = report_of(observed, of_program=True)
+    if watched.code:
+        how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
+        if report.verdict == "ok":  # only now is it known that nothing else explains the exit
+            message = f"the program {how}, for a reason that neither cuDNN's log nor its output shows"
+            observed.say(Finding("program-failed", message, severity="warning"))
+            report = report_of(observed, of_program=True)
+        report.notices.insert(0, f"The program {how}.")
+    return report
+
+
 def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, progress: Progress) -> Report:
     if watched.fault:
         raise watched.fault
-    if watched.code == 0:
-        _forgive_messages(watched.observed)
-    report = report_of(watched.observed, of_program=True)
+    report = _report_of_program(watched)
     report.environment.libraries = sorted(watched.libraries)
-    report.command = f"cudnndiag run -- {shlex.join(watched.words)}"
+    report.command = f"cudnndiag run -- {shlex.join(words_without_secrets(watched.words))}"
+    if settings.cudnn or settings.python:
+        report.notices.append(
+            f"{'--cudnn' if settings.cudnn else '--python'} did not change the program's cuDNN: it chooses only the "
+            "one that replays convolutions. To change the program's, install that version in its environment."
+        )
     replayable = any(case.passes and (replay_all or case.verdict != "ok") for case in report.convolutions)
     if replayable or report.verdict == "failed":
         with Session(_its_settings(watched, settings)) as session:
@@ -125,12 +168,5 @@ def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, pro
             leading, report.findings = report.findings[:1], blamed(report.findings, session, of_program=True)
             if report.verdict == "failed" and report.findings[:1] != leading:
                 report.summary = report.findings[0].message
-    if watched.code:
-        how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
-        report.notices.insert(0, f"The program {how}.")
-        if report.verdict == "ok":
-            report.verdict, report.summary = "undetermined", f"the program {how}, but no call to cuDNN is seen to fail"
-            message = f"the program {how}, for a reason that neither cuDNN's log nor its output shows"
-            report.findings.insert(0, Finding("program-failed", message, severity="warning"))
     add_next_steps(report)
     return report

@@ -6,7 +6,8 @@ from typing import BinaryIO
 
 from cudnndiag.parse.excerpt import failure_in
 from cudnndiag.probe import early
-from cudnndiag.probe.child import Child, Event, new_folder
+from cudnndiag.probe.child import Child, Event
+from cudnndiag.probe.scratch import new_folder, remove_folder
 
 _MOST_TRACE_READ = 1 << 21
 # Loading a gigabyte of libraries from a cold disk is slow, and is not the hang that --timeout is for.
@@ -28,7 +29,7 @@ class Worker:
         self._traces: list[Path] = []
         self._child: Child | None = None
         self._ready: Event | None = None
-        self._stopped = self._idle = self._claimed = False
+        self._stopped = False
         try:
             self._start()
         except BaseException:
@@ -41,16 +42,13 @@ class Worker:
         device = None if self._settings["target_named"] else self._settings["device"]
         claimed = early.claim() if device == early.DEVICE else None
         self._child, self._ready = claimed or Child(self._folder, f"worker{len(self._traces)}", "serve", device), None
-        self._claimed = claimed is not None
         self._traces.append(self._child.trace)
         self._child.send(self._settings)
 
     def _receive(self, timeout: float) -> Event:
         child = self._child
         assert child
-        self._idle = False
         event = child.receive(timeout)
-        self._idle = event["event"] == "done"
         if self._stopped:
             raise StoppedError
         if event["event"] == "bug":
@@ -137,6 +135,7 @@ class Worker:
 
     def save_trace(self, destination: BinaryIO) -> None:
         for path in self._traces:
+            path.parent.stat()  # a child may have logged nothing, but a log that went with its folder is an error
             if path.exists():
                 with path.open("rb") as trace:
                     shutil.copyfileobj(trace, destination)
@@ -146,21 +145,12 @@ class Worker:
             self._child.kill()
         self._child = None
 
-    def stop(self, wait: bool = True) -> None:
+    def stop(self) -> None:
         """Ends the child for good, in the middle of whatever it does. Another thread may call this."""
         self._stopped = True
         if child := self._child:
-            child.kill(wait)
-
-    def _may_linger(self) -> bool:
-        """Whether a command may exit during the tenth of a second that the driver takes to free a killed child.
-
-        An idle child holds only its context. That keeps others off an exclusive GPU, though. A caller of the Python
-        API may go on to use the GPU, and has no claimed child.
-        """
-        shared = self._ready is not None and self._ready["facts"].get("exclusive") is False
-        return self._claimed and self._idle and shared
+            child.kill()
 
     def close(self) -> None:
-        self.stop(wait=not self._may_linger())
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self.stop()
+        remove_folder(self._folder)

@@ -9,7 +9,7 @@ from cudnndiag.model.conv import Conv
 from cudnndiag.model.evidence import Attempt, Case
 from cudnndiag.model.finding import Finding
 from cudnndiag.model.report import SCHEMA_VERSION, Report
-from cudnndiag.render.safe import safe
+from cudnndiag.render.safe import keeping_case_names, safe
 
 _ALWAYS = ("x", "w", "y", "stride", "dilation", "groups", "dtype", "compute", "layout")
 _OF_WHOLE_CONVS = (
@@ -38,7 +38,8 @@ def to_dict(report: Report) -> dict[str, Any]:
         "findings": [_finding(finding) for finding in report.findings],
         "sections": report.sections,
     }
-    return dict(_plain(document, {}))
+    with keeping_case_names(report):
+        return dict(_plain(document, {}))
 
 
 def _plain(value: Any, made_safe: dict[str, str]) -> Any:

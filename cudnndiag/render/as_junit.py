@@ -7,12 +7,17 @@ from cudnndiag.model.finding import Finding
 from cudnndiag.model.report import Report
 from cudnndiag.render import as_text, phrases
 from cudnndiag.render.lines import Line, plain
-from cudnndiag.render.safe import safe_line
+from cudnndiag.render.safe import keeping_case_names, safe_line
 
 _TAGS = {"failed": "failure", "undetermined": "error", "excused": "skipped"}
 
 
 def render(report: Report, fail_on: str = "error") -> str:
+    with keeping_case_names(report):
+        return _document(report, fail_on)
+
+
+def _document(report: Report, fail_on: str) -> str:
     suite = ElementTree.Element("testsuite", name="cudnndiag")
     properties = ElementTree.SubElement(suite, "properties")
     facts = {

@@ -8,7 +8,7 @@ from cudnndiag.model.finding import Finding
 from cudnndiag.model.report import Report
 from cudnndiag.model.words import plural, shorten
 from cudnndiag.render import phrases
-from cudnndiag.render.safe import safe, safe_line
+from cudnndiag.render.safe import keeping_case_names, safe, safe_line
 
 MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
 _MOST_LAYERS = 40
@@ -47,7 +47,8 @@ def _table(rows: phrases.Rows) -> str:
 
 def render(report: Report) -> str:
     """Blocks are dropped whole, so that no fence is left open. Those that every report needs are placed first."""
-    blocks = list(_blocks(report))
+    with keeping_case_names(report):
+        blocks = list(_blocks(report))
     room, kept = MOST_CHARACTERS, set()
     for position, (_, text) in sorted(enumerate(blocks), key=lambda item: item[1][0]):
         if len(text) + 2 <= room:

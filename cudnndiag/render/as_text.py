@@ -7,6 +7,7 @@ from cudnndiag.model.report import Report
 from cudnndiag.model.words import plural
 from cudnndiag.render import phrases
 from cudnndiag.render.lines import Line, plain
+from cudnndiag.render.safe import keeping_case_names
 
 _STYLES = {
     "ok": "green",
@@ -22,7 +23,8 @@ _MOST_NAMED = 3
 
 
 def render(report: Report) -> str:
-    return plain(list(lines(report)))
+    with keeping_case_names(report):
+        return plain(list(lines(report)))
 
 
 def lines(report: Report) -> Iterator[Line]:

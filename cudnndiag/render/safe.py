@@ -1,11 +1,22 @@
-"""Makes any text fit to show and to share: no terminal escapes, and no home folder, user, host or GPU serial."""
+"""Makes any text fit to show and to share: no terminal escapes, secret, home folder, user, host or GPU serial."""
 
 import getpass
 import os
 import re
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
+from typing import TYPE_CHECKING
 
+from cudnndiag.model.words import shorten
+from cudnndiag.render.secrets import without_secrets
+
+if TYPE_CHECKING:
+    from cudnndiag.model.report import Report
+
+_case_names: ContextVar[re.Pattern[str] | None] = ContextVar("case_names", default=None)
 # Control characters, the bidirectional overrides, and what XML and UTF-8 cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PRIVATE = (
@@ -38,10 +49,31 @@ def _own_names() -> list[tuple[re.Pattern[str], str]]:
     return [(re.compile(pattern), replacement) for pattern, replacement in patterns]
 
 
+@contextmanager
+def keeping_case_names(report: "Report") -> Iterator[None]:
+    """The user chose them, and a CI system knows its tests by them, however much one looks like an address."""
+    names = {form for case in report.convolutions if case.name for form in (case.name, shorten(case.name, 100))}
+    at_risk = sorted((name for name in names if _anonymous(name) != name), key=len, reverse=True)
+    pattern = re.compile(rf"(?<![\w/])({'|'.join(map(re.escape, at_risk))})(?![\w/])") if at_risk else None
+    before = _case_names.set(pattern)
+    try:
+        yield
+    finally:
+        _case_names.reset(before)
+
+
 def safe(text: str) -> str:
+    names = _case_names.get()
+    pieces = names.split(text) if names else [text]
+    pieces[::2] = map(_anonymous, pieces[::2])
+    return printable("".join(pieces))
+
+
+def _anonymous(text: str) -> str:
+    text = without_secrets(text)
     for pattern, replacement in (*_PRIVATE, *_own_names()):
         text = pattern.sub(replacement, text)
-    return printable(text)
+    return text
 
 
 def printable(text: str) -> str:

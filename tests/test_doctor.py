@@ -3,12 +3,14 @@
 import os
 import shutil
 import subprocess
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 
 from cudnndiag import Settings
+from cudnndiag.install import locate
 from cudnndiag.install.inventory import Inventory
+from cudnndiag.install.survey import Survey
 from cudnndiag.model.evidence import Environment
 from cudnndiag.probe.doctor import examine_installation
 from cudnndiag.rules import machine
@@ -162,11 +164,7 @@ def test_cudnn_8_goes_as_far_as_its_descriptors():
 @without_driver
 def test_no_cudnn(installation):
     shutil.rmtree(installation.site / "nvidia")
-    (finding,) = errors(doctor(installation)[1])
-    assert (finding["code"], "bin/python -m pip install nvidia-cudnn" in finding["fixes"][0]["command"]) == (
-        "no-cudnn",
-        True,
-    )
+    assert [finding["code"] for finding in errors(doctor(installation)[1])] == ["no-cudnn"]
 
 
 @without_driver
@@ -211,7 +209,7 @@ def test_a_check_that_crashes_is_a_result_and_the_others_go_on(monkeypatch):
     ],
 )
 def test_the_driver_and_the_architecture(version, cuda, driver, sm, found):
-    survey = SimpleNamespace(reinstall=lambda wanted: SimpleNamespace(command=wanted), pip=str)
+    survey = Survey(locate.Copy(Path("/opt/cudnn/libcudnn.so.9"), "--cudnn"), locate.interpreter(None))
     findings = machine.hardware(
         survey, Inventory(version=version, cuda=cuda, newest_sm=90), Environment(sm=sm, driver_version=driver)
     )

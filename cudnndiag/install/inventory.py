@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cudnndiag.install import elf, locate
+from cudnndiag.install import elf, linker, locate, wheels
 from cudnndiag.install.survey import Survey
 from cudnndiag.model.status import version_text
 
@@ -64,7 +64,7 @@ def take_inventory(survey: Survey, ask: Ask) -> Inventory:
             )
             _record(inventory, part, ask(request))
     for wheel in survey.wheels[:1]:
-        inventory.cuda = inventory.cuda or int(wheel.name.rpartition("cu")[2])
+        inventory.cuda = inventory.cuda or wheels.cuda_of(wheel.name)
     if inventory.cuda and survey.major >= 8:
         for kind in ("cublasLt", "nvrtc"):
             dependency = inventory.dependencies[kind] = _dependency(kind, inventory.cuda, companions, ask)
@@ -86,7 +86,7 @@ def _dependency(kind: str, cuda: int, companions: list[Path], ask: Ask) -> Part:
     # CUDA 11's NVRTC has the name of 11.2 throughout.
     name = (
         f"{kind}64_{suffix}.dll"
-        if locate.WINDOWS
+        if linker.WINDOWS
         else f"lib{kind}.so.{'11.2' if (kind, cuda) == ('nvrtc', 11) else cuda}"
     )
     files = [file for file in companions if file.name == name]
@@ -95,5 +95,5 @@ def _dependency(kind: str, cuda: int, companions: list[Path], ask: Ask) -> Part:
     answer = ask({"request": "any", "paths": [*map(str, files), name]})
     if "path" in answer:
         return Part(name, Path(answer["path"]), tried=True)
-    absent = not files and (f"{name}: cannot open" in answer["error"] or locate.WINDOWS)
+    absent = not files and (f"{name}: cannot open" in answer["error"] or linker.WINDOWS)
     return Part(name, None if absent else next(iter(files), Path(name)), error=None if absent else answer["error"])

@@ -1,23 +1,32 @@
 """Finds the copies of cuDNN that an interpreter could load, and the one that it would. Reads only the file system."""
 
-import json
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from cudnndiag.install import elf, linker
+from cudnndiag.install.linker import SEARCH_VARIABLE, WINDOWS
 from cudnndiag.model.errors import InputError
 
-WINDOWS = sys.platform == "win32"
-SEARCH_VARIABLE = "PATH" if WINDOWS else "LD_LIBRARY_PATH"
 _DISPATCHER = re.compile(r"libcudnn\.so(?:\.(\d+)[.\d]*)?|cudnn64_(\d+)\.dll")
 _COMPANION = re.compile(r"lib(cublasLt|cublas|nvrtc)\.so\.\d+|(cublasLt|cublas|nvrtc)64_[\d_]+\.dll")
 _LIBRARY_FOLDERS = ("", "lib", "lib64", "bin", "cudnn/lib", "nvidia/cudnn/lib", "nvidia/cudnn/bin")
-_ASK_INTERPRETER = "import json, sys; print(); print(json.dumps([sys.prefix, sys.path]))"
+# In the order in which `import torch` loads them.
+_TORCH_LIBRARIES = ("torch/lib/libtorch_global_deps.so", "torch/lib/libtorch_cuda.so")
+# It imports only what is loaded already, since a file in the current folder or on PYTHONPATH could stand in for more.
+_ASK_INTERPRETER = """
+import sys
+site = sys.modules.get("site")
+site_folders = getattr(site, "getsitepackages", list)()
+print()
+print(ascii([sys.executable, sys.prefix, sys.path, site_folders, getattr(site, "USER_SITE", None)]))
+"""
 _INTERPRETER_SECONDS = 30
 
 
@@ -25,13 +34,16 @@ class Interpreter(NamedTuple):
     executable: str
     prefix: Path
     folders: tuple[Path, ...]  # its sys.path
-    is_ours: bool = False
+    program: Path  # the file that runs, behind any links and wrapper scripts
+    site_folders: tuple[Path, ...]  # where its pip installs
+    user_site: Path | None
 
 
 class Copy(NamedTuple):
     library: Path  # the dispatcher
     source: str  # wheel, conda, system, julia, --cudnn, or the variable that leads to it
     loadable: bool = True  # False: nothing would find it unless it were named
+    linked_by: Path | None = None  # the library of PyTorch whose search leads to it
 
     @property
     def folder(self) -> Path:
@@ -40,7 +52,10 @@ class Copy(NamedTuple):
 
 def interpreter(python: str | None) -> Interpreter:
     if python is None:
-        return Interpreter(sys.executable, Path(sys.prefix), tuple(Path(entry) for entry in sys.path if entry), True)
+        facts = (sys.executable, sys.prefix, sys.path, site.getsitepackages(), site.USER_SITE)
+        return _interpreter(sys.executable, *facts)
+    from ast import literal_eval
+
     executable = shutil.which(python) or shutil.which("python", path=Path(python, "Scripts" if WINDOWS else "bin"))
     if executable is None:
         raise InputError(f"--python {python} is no program or environment (example: --python .venv/bin/python).")
@@ -49,13 +64,27 @@ def interpreter(python: str | None) -> Interpreter:
             [executable, "-B", "-c", _ASK_INTERPRETER],
             stdin=subprocess.DEVNULL,
             capture_output=True,
+            env=os.environ | {"PYTHONSAFEPATH": "1"},  # Python 3.13 itself imports a module in order to run -c
             timeout=_INTERPRETER_SECONDS,
             check=True,
         )
-        prefix, folders = json.loads(answer.stdout.splitlines()[-1])
-        return Interpreter(executable, Path(prefix), tuple(Path(entry) for entry in folders if entry))
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError, TypeError):
+        return _interpreter(executable, *literal_eval(answer.stdout.splitlines()[-1].decode()))
+    except (OSError, subprocess.SubprocessError, SyntaxError, ValueError, IndexError, TypeError):
         raise InputError(f"--python {python} did not answer as Python does (example: .venv/bin/python).") from None
+
+
+def _interpreter(
+    executable: str, program: str, prefix: str, path: list[str], site_folders: list[str], user_site: str | None
+) -> Interpreter:
+    return Interpreter(
+        executable,
+        Path(prefix),
+        tuple(Path(entry) for entry in path if entry),
+        Path(program).resolve(),
+        # A virtual environment may see the system's packages too, but its pip leaves them alone.
+        tuple(Path(entry) for entry in site_folders if Path(entry).is_relative_to(prefix)),
+        Path(user_site) if user_site else None,
+    )
 
 
 def files_in(folder: Path) -> list[str]:
@@ -91,25 +120,9 @@ def named_copy(path: str) -> Copy:
     )
 
 
-def search_path(environ: Mapping[str, str] = os.environ) -> list[Path]:
-    return [Path(entry).absolute() for entry in environ.get(SEARCH_VARIABLE, "").split(os.pathsep) if entry]
-
-
-def system_folders() -> Iterator[Path]:
-    # The loader's cache holds its paths as plain strings, which saves starting ldconfig.
-    try:
-        cache = Path("/etc/ld.so.cache").read_bytes()
-    except OSError:
-        cache = b""
-    for file in re.findall(rb"\0(/[^\0]*/libcudnn\.so[.\d]*)(?=\0)", cache):
-        yield Path(os.fsdecode(file)).parent
-    if not WINDOWS:
-        yield from (Path(f"/usr/lib/{os.uname().machine}-linux-gnu"), Path("/usr/lib64"), Path("/usr/lib"))
-
-
 def places(python: Interpreter) -> Iterator[tuple[Path, str, bool]]:
-    """Folders in the order in which they win: the folder, its source, and whether the loader looks there."""
-    for entry in re.split(r"[:\s]+", os.environ.get("LD_PRELOAD", "")):
+    """Folders in their usual order: the folder, its source, and whether the loader looks there."""
+    for entry in linker.preloaded():
         if _DISPATCHER.fullmatch(Path(entry).name):
             yield Path(entry).absolute().parent, "LD_PRELOAD", True
     inner = "bin" if WINDOWS else "lib"
@@ -118,12 +131,17 @@ def places(python: Interpreter) -> Iterator[tuple[Path, str, bool]]:
         for folder in python.folders
         for package in (f"nvidia/cudnn/{inner}", "torch/lib")
     ]
-    by_variable = [(folder, SEARCH_VARIABLE, True) for folder in search_path()]
-    yield from wheels + by_variable if WINDOWS else by_variable + wheels
+    by_variable = [(folder, SEARCH_VARIABLE, True) for folder in linker.search_path()]
+    by_rpath = [
+        (folder, "conda" if (folder.parent / "conda-meta").is_dir() else "system", True)
+        for folder in elf.links(python.program).rpath
+        if dispatcher_in(folder)
+    ]
+    yield from wheels + by_rpath + by_variable if WINDOWS or by_rpath else by_variable + wheels
     conda_inner = "Library/bin" if WINDOWS else "lib"
     if (python.prefix / "conda-meta").is_dir():
         yield python.prefix / conda_inner, "conda", True
-    yield from ((folder, "system", True) for folder in system_folders())
+    yield from ((folder, "system", True) for folder in linker.system_folders())
     if "CONDA_PREFIX" in os.environ:
         yield Path(os.environ["CONDA_PREFIX"], conda_inner), "conda", False
     for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
@@ -143,8 +161,29 @@ def copies(python: Interpreter) -> Iterator[Copy]:
             yield Copy(library, source, loadable)
 
 
+def _pytorchs_copy(python: Interpreter, known: list[Copy]) -> Copy | None:
+    """What the loader finds for the interpreter's PyTorch, whose wheel has an RPATH."""
+    site_folder = next((folder for folder in python.folders if os.path.isdir(folder / "torch/lib")), None)
+    if site_folder is None:
+        return None
+    for library in (site_folder / name for name in _TORCH_LIBRARIES):
+        names = [name for name in elf.links(library).needed if _DISPATCHER.fullmatch(name)]
+        if found := linker.first_found(names, linker.search_order(library, [python.program])):
+            same = next((copy for copy in known if copy.folder.resolve() == found.parent.resolve()), None)
+            if same is None:
+                return Copy(found, "system", linked_by=library)
+            # Its own folder may be on the variable too, which is then not the reason why it loads.
+            own = same.source == SEARCH_VARIABLE and found.is_relative_to(site_folder.resolve())
+            return Copy(same.folder / found.name, "wheel" if own else same.source, linked_by=library)
+    return None
+
+
 def default_copy(python: Interpreter) -> Copy | None:
-    loadable = [copy for copy in copies(python) if copy.loadable]
+    known = list(copies(python))
+    loadable = [copy for copy in known if copy.loadable]
+    if linked := _pytorchs_copy(python, known):
+        preloaded = [copy for copy in known if copy.source == "LD_PRELOAD" and copy.library.name == linked.library.name]
+        return preloaded[0] if preloaded else linked
     if not loadable:
         return None
     # A program asks the loader for one major version, so a copy of another does not shadow its own.
@@ -180,7 +219,9 @@ def companions(copy: Copy, python: Interpreter) -> list[Path]:
     """The interpreter's cuBLAS and NVRTC, where cuDNN would not find them alone. Frameworks load them first too."""
     beside = [] if WINDOWS else companions_beside(copy)
     found = {file.name: file for folder in reversed(python.folders) for file in _companions_under(folder / "nvidia")}
-    wanted = (file for name, file in found.items() if name not in {own.name for own in beside})
+    wanted = [file for name, file in found.items() if name not in {own.name for own in beside}]
+    if copy.linked_by:  # PyTorch has loaded its own before cuDNN could find those on the search path
+        wanted += [file for file in beside if linker.first_found([file.name], linker.search_path())]
     # Only cuDNN 8 links cuBLAS itself, and cuBLAS needs cuBLASLt.
     needs_cublas = major_version(copy.library) < 9 or WINDOWS
     return sorted(

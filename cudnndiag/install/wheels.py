@@ -4,19 +4,28 @@ import base64
 import csv
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cudnndiag.install.locate import files_in
 
-_CUDNN = re.compile(r"nvidia[-_]cudnn[-_]cu(\d+)", re.IGNORECASE)
+# Both take longer to import than a healthy run spends on its installation, so they are imported on use.
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
+    from packaging.requirements import Requirement
+
+_CUDNN = r"nvidia-cudnn-cu\d+"
+PYTORCH = "PyTorch"
 _FRAMEWORKS = {
-    "torch": "PyTorch",
-    r"jax_cuda\d+_plugin|jaxlib": "JAX",
-    r"tensorflow(_gpu)?|tf_nightly": "TensorFlow",
-    r"onnxruntime_gpu": "ONNX Runtime",
+    "torch": PYTORCH,
+    r"jax-cuda\d+-plugin|jaxlib": "JAX",
+    r"tensorflow(-gpu)?|tf-nightly": "TensorFlow",
+    r"onnxruntime-gpu": "ONNX Runtime",
 }
+_HASHED_AT_ONCE = 1 << 20
 _ALWAYS_HASHED = 16 << 20
 _CLOCK_SLACK = 5.0
 
@@ -35,45 +44,107 @@ class Wheel(NamedTuple):
         return f"{self.name}=={self.version}"
 
 
-class Wish(NamedTuple):
-    """The cuDNN that a framework asks for."""
+class CudnnRequirement(NamedTuple):
+    """The cuDNN wheel that a framework asks for."""
 
     framework: str
-    wheel: str
-    cuda: int
-    specifier: str
+    framework_version: str
+    wheel: "Requirement"
+
+    @property
+    def asker(self) -> str:
+        return f"{self.framework} {self.framework_version}"
 
     @property
     def requirement(self) -> str:
-        return self.wheel + self.specifier
+        return f"{self.wheel.name}{self.wheel.specifier}"
+
+    @property
+    def cuda(self) -> int:
+        return cuda_of(self.wheel.name)
+
+    @property
+    def least(self) -> tuple[int, ...]:
+        """The version that the framework was built with, without the build number that only wheels know."""
+        from packaging.version import Version
+
+        floors = [each for each in self.wheel.specifier if each.operator in ("==", ">=", "~=", ">")]
+        return max((Version(each.version.removesuffix(".*")).release[:3] for each in floors), default=())
+
+    def runs_with(self, version: tuple[int, ...], cuda: int | None) -> bool:
+        """A later minor version serves too, though the framework may not have been tested with it."""
+        recent_enough = not self.least or (version[:1] == self.least[:1] and version[:2] >= self.least[:2])
+        return recent_enough and cuda in (None, self.cuda)
 
 
-def _distributions(folders: Iterable[Path], name: str) -> Iterator[tuple[str, str, Path]]:
+def cuda_of(wheel_name: str) -> int:
+    return int(wheel_name.rpartition("cu")[2])
+
+
+def site_of(library: Path) -> Path | None:
+    """The site-packages folder, for a file that lies where NVIDIA's wheels put theirs."""
+    return library.parents[3] if library.parts[-4:-3] == ("nvidia",) else None
+
+
+def _distributions(folders: Iterable[Path], pattern: str) -> Iterator[tuple[Wheel, "Distribution"]]:
+    """Chosen by their folders' names, which is quick, and holds where the metadata is damaged."""
+    from importlib.metadata import Distribution
+
+    from packaging.utils import canonicalize_name
+
     for folder in dict.fromkeys(folders):
         for entry in files_in(folder):
-            if entry.endswith(".dist-info"):
-                package, _, version = entry.removesuffix(".dist-info").partition("-")
-                if re.fullmatch(name, package.lower()):
-                    yield package.lower(), version, folder / entry
+            name, _, version = entry.removesuffix(".dist-info").partition("-")
+            if entry.endswith(".dist-info") and re.fullmatch(pattern, canonicalize_name(name)):
+                yield (
+                    Wheel(canonicalize_name(name), version, folder / entry / "RECORD"),
+                    Distribution.at(folder / entry),
+                )
+
+
+def _requirement_on(pattern: str, distribution: "Distribution") -> "Requirement | None":
+    """Its markers only say for which platform or extra; the version holds either way."""
+    from packaging.requirements import InvalidRequirement, Requirement
+    from packaging.utils import canonicalize_name
+
+    try:
+        lines = distribution.requires or []
+    except (OSError, ValueError, TypeError):  # the metadata is missing, or is no text
+        return None
+    for line in lines:
+        with suppress(InvalidRequirement):
+            requirement = Requirement(line)
+            requirement.name = canonicalize_name(requirement.name)
+            if re.fullmatch(pattern, requirement.name):
+                return requirement
+    return None
+
+
+def installed(site: Path, pattern: str) -> list[Wheel]:
+    return [wheel for wheel, _ in _distributions([site], pattern)]
 
 
 def cudnn_wheels(site: Path) -> list[Wheel]:
-    found = _distributions([site], _CUDNN.pattern)
-    return [Wheel(name.replace("_", "-"), version, folder / "RECORD") for name, version, folder in found]
+    return installed(site, _CUDNN)
 
 
-def wishes(folders: Iterable[Path]) -> list[Wish]:
+def cudnn_requirements(folders: Sequence[Path]) -> list[CudnnRequirement]:
     found = []
     for pattern, framework in _FRAMEWORKS.items():
-        for _, version, folder in _distributions(folders, pattern):
-            metadata = folder / "METADATA"
-            text = metadata.read_text(errors="replace") if metadata.is_file() else ""
-            # Its markers only say for which platform or extra; the version holds either way.
-            if wanted := re.search(rf"^Requires-Dist: ({_CUDNN.pattern}) *\(?([^;)\n]*)", text, re.MULTILINE):
-                name = wanted[1].replace("_", "-")
-                found.append(Wish(f"{framework} {version}", name, int(wanted[2]), wanted[3].replace(" ", "")))
+        for wheel, distribution in _distributions(folders, pattern):
+            if wanted := _requirement_on(_CUDNN, distribution):
+                found.append(CudnnRequirement(framework, wheel.version, wanted))
                 break
     return found
+
+
+def as_pinned(name: str, folders: Sequence[Path]) -> str | None:
+    """The requirement that a framework has on a wheel, by itself or through NVIDIA's metapackage."""
+    for pattern in (*_FRAMEWORKS, "cuda-toolkit"):
+        for _, distribution in _distributions(folders, pattern):
+            if wanted := _requirement_on(name, distribution):
+                return f"{name}{wanted.specifier}"
+    return None
 
 
 def changed_files(wheel: Wheel, thorough: bool) -> Iterator[tuple[Path, str]]:
@@ -98,6 +169,8 @@ def changed_files(wheel: Wheel, thorough: bool) -> Iterator[tuple[Path, str]]:
 
 def _matches(file: Path, digest: str) -> bool:
     algorithm, _, expected = digest.partition("=")
+    actual = hashlib.new(algorithm)
     with file.open("rb") as stream:
-        actual = hashlib.file_digest(stream, algorithm).digest()
-    return base64.urlsafe_b64encode(actual).rstrip(b"=").decode() == expected
+        while block := stream.read(_HASHED_AT_ONCE):
+            actual.update(block)
+    return base64.urlsafe_b64encode(actual.digest()).rstrip(b"=").decode() == expected

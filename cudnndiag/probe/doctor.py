@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from cudnndiag.install import locate
+from cudnndiag.install import elf, linker, locate
 from cudnndiag.install.survey import Survey
 from cudnndiag.model.describe import describe
 from cudnndiag.model.evidence import Case
@@ -25,7 +25,7 @@ _SMOKE = {"shape": "2,8,16,16", "filter": "16,8,3,3", "pad": 1, "pass": "fwd"}
 _WHY = {
     "--cudnn": "it was named",
     "LD_PRELOAD": "LD_PRELOAD comes before everything",
-    locate.SEARCH_VARIABLE: f"its folder is on {locate.SEARCH_VARIABLE}",
+    linker.SEARCH_VARIABLE: f"its folder is on {linker.SEARCH_VARIABLE}",
     "wheel": "it is the interpreter's own, and no variable puts another first",
     "conda": "it is the conda environment's own, and no variable puts another first",
     "system": "the interpreter has none of its own",
@@ -46,7 +46,7 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
             return (
                 machine.shadowing(examination.survey, others)
                 if examination.survey
-                else [startup.no_cudnn(session.python.executable)]
+                else [startup.no_cudnn(session.python, session.environment)]
             )
 
         def start() -> Iterable[Finding]:
@@ -143,11 +143,7 @@ def _concluded(report: Report, examination: Examination, others: list[Survey], o
                 "source": each.copy.source,
                 "folder": str(each.copy.folder),
                 "loads": each is examination.survey,
-                "why": _WHY.get(each.copy.source)
-                if each is examination.survey
-                else None
-                if each.copy.loadable
-                else "only if named",
+                "why": _why(each) if each is examination.survey else None if each.copy.loadable else "only if named",
             }
             for each in surveys
         ],
@@ -158,6 +154,15 @@ def _concluded(report: Report, examination: Examination, others: list[Survey], o
         "checks": examination.checks,
     }
     return report
+
+
+def _why(survey: Survey) -> str | None:
+    copy = survey.copy
+    if copy.linked_by and copy.folder.resolve() in elf.links(copy.linked_by).rpath:
+        return f"PyTorch's RPATH leads to it, ahead of {linker.SEARCH_VARIABLE}"
+    if copy.source in ("conda", "system") and copy.folder.resolve() in elf.links(survey.python.program).rpath:
+        return f"the interpreter's RPATH leads to it, ahead of {linker.SEARCH_VARIABLE}"
+    return _WHY.get(copy.source)
 
 
 def _folder(file: Path | None) -> str | None:

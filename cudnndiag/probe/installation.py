@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from cudnndiag.install import locate, wheels
+from cudnndiag.install import wheels
 from cudnndiag.install.inventory import Inventory, take_inventory
 from cudnndiag.install.survey import Survey
 from cudnndiag.model.errors import InputError
@@ -44,13 +44,13 @@ class Examination:
 
         def parts() -> Iterable[Finding]:
             self.inventory = take_inventory(survey, self._libraries.ask)
-            return installation.parts(survey, self.inventory, locate.search_path())
+            return installation.parts(survey, self.inventory)
 
         def records() -> Iterable[Finding]:
             if len(survey.wheels) == 1:
                 changes = wheels.changed_files(survey.wheels[0], thorough)
                 return installation.modified(survey, survey.wheels[0], changes, self.inventory)
-            return installation.wheel_conflict(survey, wheels.wishes(survey.python.folders), self.inventory.cuda)
+            return installation.wheel_conflict(survey, self._requirements(), self.inventory.cuda)
 
         self.check("cuDNN's parts", parts)
         self.check("cuBLASLt and NVRTC", lambda: installation.dependencies(survey, self.inventory))
@@ -64,8 +64,11 @@ class Examination:
         if survey := self.survey:
             self.check(
                 "the frameworks",
-                lambda: machine.frameworks(survey, self.inventory, wheels.wishes(survey.python.folders)),
+                lambda: machine.frameworks(survey, self.inventory, self._requirements()),
             )
+
+    def _requirements(self) -> list[wheels.CudnnRequirement]:
+        return wheels.cudnn_requirements(self._session.python.folders)
 
     def name_holders(self, findings: Iterable[Finding]) -> None:
         for finding in findings:

@@ -4,9 +4,8 @@ from dataclasses import fields
 from functools import cached_property
 from os import PathLike
 from types import TracebackType
-from typing import Self
 
-from cudnndiag.install import locate
+from cudnndiag.install import locate, parts
 from cudnndiag.model.conv import Conv
 from cudnndiag.model.errors import InputError
 from cudnndiag.model.evidence import FAULTS, Case, Environment
@@ -23,11 +22,12 @@ from cudnndiag.rules.diagnose import verdict_of
 
 def worker_settings(settings: Settings, copy: locate.Copy | None, python: locate.Interpreter) -> Event:
     # The default copy is left to load as it would in the user's program, so that a mix-up shows.
-    parts = locate.sub_libraries(copy) if copy and settings.cudnn else {}
+    named = locate.sub_libraries(copy) if copy and settings.cudnn else {}
+    loaded_first = [*locate.companions(copy, python), *parts.steered_parts(copy, python)] if copy else []
     return {
         "library": str(copy.library) if copy else None,
-        "preload": [str(file) for name, file in parts.items() if not name.startswith("adv")],
-        "companions": [str(file) for file in locate.companions(copy, python)] if copy else [],
+        "preload": [str(file) for name, file in named.items() if not name.startswith("adv")],
+        "companions": [str(file) for file in loaded_first],
         # Until it is told otherwise, cuDNN's CUDA runtime would turn to the first GPU.
         "load_ahead": copy is not None and settings.target is None and settings.device == 0,
         "device": settings.device,
@@ -53,7 +53,7 @@ class Session:
         self.copy = locate.named_copy(settings.cudnn) if settings.cudnn else locate.default_copy(self.python)
         self.worker = Worker(worker_settings(settings, self.copy, self.python), settings.timeout)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Session":
         return self
 
     def __exit__(
@@ -91,7 +91,7 @@ class Session:
         """Why nothing can be run at all."""
         if "failure" in self._start:
             return startup.failure(self._start["failure"], self.environment, self.copy and self.copy.library)
-        return startup.no_cudnn(self.python.executable) if self.on_gpu and self.copy is None else None
+        return startup.no_cudnn(self.python, self.environment) if self.on_gpu and self.copy is None else None
 
     def note_libraries(self) -> None:
         """cuDNN loads its parts on first use, so the list is complete only after the work."""

@@ -1,43 +1,35 @@
 """What is broken in an installation's files, and the command that repairs it."""
 
 import re
-import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from cudnndiag.install import linker, repairs
 from cudnndiag.install.inventory import Inventory, Part
-from cudnndiag.install.locate import SEARCH_VARIABLE
+from cudnndiag.install.parts import TENSOR_IR, TENSOR_IR_SHIPPED_FROM, version_of
 from cudnndiag.install.survey import Survey
-from cudnndiag.install.wheels import Wheel, Wish
+from cudnndiag.install.wheels import CudnnRequirement, Wheel, cuda_of
 from cudnndiag.model.finding import Finding, Fix
+from cudnndiag.model.status import version_tuple
 from cudnndiag.model.words import listing, shorten
 
 _NEEDS = re.compile(r"([\w.+-]+\.so[.\d]*): cannot open shared object")
 _SYSTEM_PACKAGES = {"libz.so.1": "zlib1g", "libstdc++.so.6": "libstdc++6"}
-_WHEELS = {"cublasLt": "nvidia-cublas", "nvrtc": "nvidia-cuda-nvrtc"}
 
 
-def without_folder(folder: Path, variable: str = SEARCH_VARIABLE) -> Fix:
-    if variable == "LD_PRELOAD":
-        return Fix("stop preloading it", "unset LD_PRELOAD")
-    mark = shlex.quote(str(folder).removeprefix(str(Path.home())))  # without the home, which reports leave out
-    kept = f"$(echo \"${variable}\" | tr : '\\n' | grep -vF {mark} | paste -sd:)"
-    return Fix(f"take {folder} off {variable}", f"export {variable}={kept}")
-
-
-def parts(survey: Survey, inventory: Inventory, searched: list[Path]) -> Iterator[Finding]:
-    reinstall = survey.reinstall(cuda=inventory.cuda or 12)
+def parts(survey: Survey, inventory: Inventory) -> Iterator[Finding]:
+    foreign = [part for part in inventory.parts if part.file and not survey.is_own(part.file)]
+    own = [part for part in inventory.parts if part not in foreign]
+    mismatched = [part for part in own if _mismatches(part, inventory)]
+    if not foreign and not mismatched and all(part.state == "ok" for part in own):
+        return
+    reinstall = repairs.reinstall(survey, inventory.cuda)
     folder = survey.copy.folder
     if missing := [part.name for part in inventory.parts if part.file is None]:
         verb = "is" if len(missing) == 1 else "are"
         yield Finding("missing-library", f"{listing(missing)} {verb} missing from {folder}", fixes=[reinstall])
-    foreign = [part for part in inventory.parts if part.file and part.file.parent.resolve() != folder.resolve()]
     for other in dict.fromkeys(part.file.parent for part in foreign if part.file):
-        names = listing(part.name for part in foreign if part.file and part.file.parent == other)
-        fixes = [without_folder(other)] if other in searched else [reinstall]
-        yield Finding("mixed-installation", f"{names} would load from {other}, and the rest from {folder}", fixes=fixes)
-    own = [part for part in inventory.parts if part not in foreign]
-    mismatched = [part for part in own if _mismatches(part, inventory)]
+        yield _from_elsewhere(survey, inventory, other, reinstall)
     if mismatched and not foreign:
         yield _mixed(mismatched, inventory, reinstall)
     for part in own:
@@ -45,6 +37,35 @@ def parts(survey: Survey, inventory: Inventory, searched: list[Path]) -> Iterato
             yield Finding("broken-library", f"{part.name} {part.damage}", [f"in {folder}"], fixes=[reinstall])
         elif part.error and part not in mismatched:
             yield _unloadable(part, reinstall)
+
+
+def _from_elsewhere(survey: Survey, inventory: Inventory, other: Path, reinstall: Fix) -> Finding:
+    folder = survey.copy.folder
+    files = {part.name: part.file for part in inventory.parts if part.file and part.file.parent == other}
+    finding = Finding("mixed-installation", f"{listing(files)} would load from {other}, and the rest from {folder}")
+    version = version_of(next(iter(files.values())))
+    if version and survey.version:
+        finding.details.append(f"The first folder holds cuDNN {version}, and the second {survey.version}.")
+    if version and version == survey.version and all(part.state == "ok" for part in inventory.parts):
+        finding.severity = "warning"
+    if survey.copy.linked_by:
+        finding.details.append("PyTorch's RPATH finds its own libcudnn, but cuDNN then looks for these parts itself.")
+
+    lacking = {name for name in files if not (folder / name).exists()}
+    if version_tuple(survey.version or "") < TENSOR_IR_SHIPPED_FROM:
+        never_shipped = lacking & {survey.file_name(TENSOR_IR)}
+    else:
+        never_shipped = set()
+    searched = other.resolve() in [entry.resolve() for entry in linker.search_path()]
+    if any(Path(entry).absolute() in files.values() for entry in linker.preloaded()):
+        finding.fixes.append(repairs.without_folder(other, "LD_PRELOAD"))
+    elif searched:
+        finding.fixes.append(repairs.without_folder(other) if never_shipped else repairs.unshadow(other, folder))
+    elif never_shipped:
+        finding.fixes.append(Fix(f"use cuDNN 9.24 or later, which has this part, or remove the cuDNN in {other}"))
+    if lacking - never_shipped or not finding.fixes:
+        finding.fixes.append(reinstall)
+    return finding
 
 
 def _mismatches(part: Part, inventory: Inventory) -> bool:
@@ -82,9 +103,8 @@ def _unloadable(part: Part, reinstall: Fix) -> Finding:
 def dependencies(survey: Survey, inventory: Inventory) -> Iterator[Finding]:
     for kind, part in inventory.dependencies.items():
         cuda, essential = inventory.cuda or 12, kind == "cublasLt"
-        wheel = f"{_WHEELS[kind]}-cu{cuda}" if cuda < 13 else f"'{_WHEELS[kind]}=={cuda}.*'"
-        fixes = [Fix(f"install {part.name}", f"{survey.pip('install')} --force-reinstall --no-deps {wheel}")]
         if part.state != "ok":
+            fixes = [repairs.companion(survey, kind, part.name, part.file, cuda)]
             problem = "is missing" if part.file is None else part.damage or "does not load"
             purpose = "" if essential else " for its runtime-compiled engines"
             details = [shorten(part.error, 300)] if part.error else []
@@ -92,24 +112,21 @@ def dependencies(survey: Survey, inventory: Inventory) -> Iterator[Finding]:
             yield Finding("missing-dependency", message, details, "error" if essential else "note", fixes=fixes)
         elif essential and part.borrowed and survey.site and survey.copy.source == "--cudnn":
             message = f"{part.name} is missing from {survey.site}, and was borrowed from this interpreter"
+            fixes = [repairs.companion(survey, kind, part.name, None, cuda)]
             yield Finding("missing-dependency", message, severity="warning", fixes=fixes)
 
 
-def wheel_conflict(survey: Survey, wishes: list[Wish], cuda: int | None) -> Iterator[Finding]:
+def wheel_conflict(survey: Survey, requirements: list[CudnnRequirement], cuda: int | None) -> Iterator[Finding]:
     if len(survey.wheels) < 2:
         return
-    names = dict.fromkeys(wheel.name for wheel in survey.wheels)
-    present = next((wheel for wheel in survey.wheels if wheel.name.endswith(f"cu{cuda}")), survey.wheels[-1])
-    wanted = wishes[0].requirement if wishes else present.requirement
-    details = [f"The files there now are {present.name}'s."] * (cuda is not None)
-    details += [f"{wish.framework} asks for {wish.requirement}." for wish in wishes]
-    command = f"{survey.pip('uninstall')} -y {' '.join(names)} && {survey.reinstall(wanted).command}"
+    details = [f"The files there now are {wheel.name}'s." for wheel in survey.wheels if cuda_of(wheel.name) == cuda][:1]
+    details += [f"{asked.asker} asks for {asked.requirement}." for asked in requirements]
     both = listing(wheel.requirement for wheel in survey.wheels)
     yield Finding(
         "wheel-conflict",
         f"{both} both install {survey.copy.library.name} and its parts",
         details,
-        fixes=[Fix("keep only one", command)],
+        fixes=[repairs.keep_one_wheel(survey, cuda)],
     )
 
 
@@ -122,4 +139,4 @@ def modified(
         verb = "is not the file" if len(changed) == 1 else "are not the files"
         message = f"{listing(changed)} {verb} that {wheel.requirement} installed"
         details = [f"{name} {how}" for name, how in changed.items()][:4]
-        yield Finding("modified-file", message, details, fixes=[survey.reinstall(wheel.requirement)])
+        yield Finding("modified-file", message, details, fixes=[repairs.reinstall(survey, inventory.cuda)])

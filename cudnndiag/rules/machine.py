@@ -5,18 +5,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
-
+from cudnndiag.install import parts, repairs
 from cudnndiag.install.inventory import Inventory
-from cudnndiag.install.locate import SEARCH_VARIABLE
+from cudnndiag.install.linker import SEARCH_VARIABLE
 from cudnndiag.install.survey import Survey
-from cudnndiag.install.wheels import Wish
+from cudnndiag.install.wheels import PYTORCH, CudnnRequirement
 from cudnndiag.model.evidence import Environment
 from cudnndiag.model.finding import Finding, Fix
 from cudnndiag.model.status import version_tuple
 from cudnndiag.model.words import shorten, size
-from cudnndiag.rules.installation import without_folder
 from cudnndiag.rules.known_faults import faults_of
 
 _LEAST_DRIVER = {12: "525.60.13", 13: "580.65.06"}
@@ -39,46 +36,55 @@ _VARIABLES = {
 }
 
 
-def frameworks(survey: Survey, inventory: Inventory, wishes: list[Wish]) -> Iterator[Finding]:
-    if inventory.version is None:
+def frameworks(survey: Survey, inventory: Inventory, requirements: list[CudnnRequirement]) -> Iterator[Finding]:
+    # Parts from another folder are a finding of their own, and their version is not this copy's.
+    mixed = any(file and not survey.is_own(file) for file in survey.parts.values())
+    version, cuda = (survey.version, None) if mixed else (inventory.version, inventory.cuda)
+    if version is None:
         return
-    loaded = version_tuple(inventory.version)
-    for wish in wishes:
-        specifiers = SpecifierSet(wish.specifier)
-        # A wheel's version has a build number that the library does not know, and that does not matter.
-        named = [(each.operator, Version(each.version.removesuffix(".*")).release[:3]) for each in specifiers]
-        floors = [release for operator, release in named if operator in ("==", ">=", "~=", ">")]
-        other_cuda = inventory.cuda not in (None, wish.cuda)
-        unusable = other_cuda or any(loaded[0] != floor[0] or loaded[:2] < floor[:2] for floor in floors)
-        if not unusable and (loaded in floors or specifiers.contains(inventory.version)):
+    loaded = version_tuple(version)
+    for asked in requirements:
+        usable = asked.runs_with(loaded, cuda)
+        if usable and (loaded == asked.least or version in asked.wheel.specifier):
             continue
-        fixes = [Fix(f"install what {wish.framework} asks for", survey.reinstall(wish.requirement).command)]
-        if survey.copy.source in (SEARCH_VARIABLE, "LD_PRELOAD"):
-            fixes.insert(0, without_folder(survey.copy.folder, survey.copy.source))
-        build = f" for CUDA {inventory.cuda}" * other_cuda
+        build = "" if cuda in (None, asked.cuda) else f" for CUDA {cuda}"
         yield Finding(
             "framework-mismatch",
-            f"{wish.framework} asks for {wish.requirement}, but cuDNN {inventory.version}{build} would load",
-            [] if unusable else ["It should work, but it is not what the framework was tested with."],
-            severity="error" if unusable else "warning",
-            fixes=fixes,
+            f"{asked.asker} asks for {asked.requirement}, but cuDNN {version}{build} would load",
+            ["It should work, but it is not what the framework was tested with."] if usable else [],
+            severity="warning" if usable else "error",
+            fixes=repairs.for_framework(survey, asked, requirements),
         )
 
 
 def shadowing(winner: Survey, others: list[Survey]) -> Iterator[Finding]:
     variable = winner.copy.source
+    all_own = all(file and winner.is_own(file) for file in winner.parts.values())
+    if all_own and variable != "--cudnn" and (rival := parts.rival_graph(winner.parts, winner.major)):
+        yield Finding(
+            "shadowed-library",
+            f"parts of another cuDNN can load from {rival.parent}",
+            ["That happens in a program that makes a descriptor before it makes its cuDNN handle."],
+            severity="warning",
+            fixes=[repairs.unshadow(rival.parent, winner.copy.folder)],
+        )
     for other in others:
         if (
             variable in (SEARCH_VARIABLE, "LD_PRELOAD")
             and other.copy.source in ("wheel", "conda")
             and other.version != winner.version
         ):
+            fix = (
+                repairs.unshadow(winner.copy.folder, other.copy.folder)
+                if variable == SEARCH_VARIABLE
+                else repairs.without_folder(winner.copy.folder, variable)
+            )
             yield Finding(
                 "shadowed-library",
                 f"{variable} puts cuDNN {winner.version} before the environment's own {other.version}",
                 ["Even where a framework opens its own libcudnn, as PyTorch does, the parts can come from there."],
                 severity="warning",
-                fixes=[without_folder(winner.copy.folder, variable)],
+                fixes=[fix],
             )
 
 
@@ -87,37 +93,48 @@ def hardware(survey: Survey, inventory: Inventory, environment: Environment) -> 
     version, cuda = version_tuple(inventory.version or ""), inventory.cuda
     if driver and cuda and driver[0] < cuda:
         least = f", from driver {_LEAST_DRIVER[cuda]}" if cuda in _LEAST_DRIVER else ""
+        served = driver[0]
+        # Every release for CUDA 13 has a twin for 12, but those for 11 ended earlier.
+        same = f"=={inventory.version}.*" if served >= 12 else f"=={survey.major}.*"
+        build = f"for CUDA {served}"
         yield Finding(
             "driver-too-old",
             f"this cuDNN is built for CUDA {cuda}{least}, but the driver serves only CUDA {environment.driver_version}",
             fixes=[
-                Fix(
-                    "upgrade the driver, or use the build for its CUDA",
-                    survey.reinstall(f"nvidia-cudnn-cu{driver[0]}").command,
-                )
+                Fix("upgrade the driver"),
+                repairs.other_cudnn(survey, f"install cuDNN's build {build}", served, same, build),
             ],
         )
     if sm is None or not version:
         return
     # NVIDIA's support matrices: 9.10.2 starts at sm50, and 9.17 at sm75. CUDA 13 itself starts at sm75.
-    certain = version >= (9, 17) or (cuda or 0) >= 13 or (sm < 50 and version >= (9,))
-    if sm < 75 and (certain or version >= (9, 11)):
-        yield Finding(
-            "unsupported-gpu",
-            f"cuDNN {inventory.version} {'does' if certain else 'may'} not support {environment.gpu} (sm{sm})",
-            severity="error" if certain else "warning",
-            fixes=[Fix("install one that runs from sm50", survey.reinstall("nvidia-cudnn-cu12==9.10.2.*").command)],
-        )
+    dropped = version >= (9, 17) or (cuda or 0) >= 13 or (sm < 50 and version >= (9,))
+    if sm < 75 and (dropped or version >= (9, 11)):
+        yield _gpu_too_old(survey, inventory, environment.gpu, sm, dropped)
     elif inventory.newest_sm and sm // 10 > inventory.newest_sm // 10:
+        newer = f">={version[0]}.{version[1] + 1}"
         yield Finding(
             "unsupported-gpu",
             f"{environment.gpu} (sm{sm}) is newer than this cuDNN, which knows up to sm{inventory.newest_sm}",
             ["At best it runs slowly, through kernels that the driver compiles."],
             severity="warning",
-            fixes=[
-                Fix("install a newer cuDNN", f"{survey.pip('install')} --upgrade nvidia-cudnn-cu{max(cuda or 0, 12)}")
-            ],
+            fixes=[repairs.other_cudnn(survey, "install a newer cuDNN", max(cuda or 0, 12), newer, f"for sm{sm}")],
         )
+
+
+def _gpu_too_old(survey: Survey, inventory: Inventory, gpu: str | None, sm: int, dropped: bool) -> Finding:
+    frameworks_here = [asked.framework for asked in repairs.requirements_on(survey)]
+    under_pytorch = survey.copy.linked_by is not None or PYTORCH in frameworks_here
+    if dropped or not under_pytorch:
+        message = f"cuDNN {inventory.version} {'does' if dropped else 'may'} not support {gpu} (sm{sm})"
+    else:
+        message = f"PyTorch refuses cuDNN {inventory.version} on {gpu} (sm{sm}): from 9.11 on it needs sm75"
+    if sm < 50:
+        fix = Fix("use a newer GPU, since no cuDNN 9 runs on this one")
+    else:
+        summary = "install cuDNN 9.10.2, which runs from sm50"
+        fix = repairs.other_cudnn(survey, summary, 12, "==9.10.2.*", "with cuDNN 9.10 or earlier")
+    return Finding("unsupported-gpu", message, severity="error" if dropped or under_pytorch else "warning", fixes=[fix])
 
 
 def no_driver(kernel_module: bool) -> Finding:

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from cudnndiag.model.command import shell_path
+from cudnndiag.install.locate import Interpreter
 from cudnndiag.model.evidence import Environment
 from cudnndiag.model.finding import Finding, Fix
 from cudnndiag.model.reasons import frames, innermost
+from cudnndiag.model.status import version_tuple
 from cudnndiag.model.words import shorten
 from cudnndiag.parse.loader import loader_failure
 from cudnndiag.rules import status
@@ -14,12 +15,15 @@ from cudnndiag.rules import status
 _DOCTOR = Fix("check the installation", "cudnndiag doctor")
 
 
-def no_cudnn(python: str) -> Finding:
+def no_cudnn(python: Interpreter, environment: Environment) -> Finding:
+    from cudnndiag.install import repairs
+
+    driver_cuda = next(iter(version_tuple(environment.driver_version or "")), None)
     return Finding(
         "no-cudnn",
         "no cuDNN was found",
         ["To diagnose a program's own cuDNN, name its interpreter with --python or its folder with --cudnn."],
-        fixes=[Fix("install one (cu13 for CUDA 13)", f"{shell_path(python)} -m pip install nvidia-cudnn-cu12")],
+        fixes=[repairs.first_cudnn(python, driver_cuda)],
     )
 
 

@@ -20,7 +20,7 @@ class RefusalError(Exception):
 
 class Cudnn:
     def __init__(self, path: str, preload: Sequence[str] = (), companions: Sequence[str] = ()) -> None:
-        """`preload` pins sub-libraries. `companions` are files to load where the loader would not find their name."""
+        """`preload` pins sub-libraries. `companions` are files that the loader would not find by name as it should."""
         if sys.platform == "win32":
             # cuDNN opens its parts with LoadLibrary, which reads PATH and ignores add_dll_directory.
             folders = dict.fromkeys(str(Path(file).parent) for file in (path, *companions))

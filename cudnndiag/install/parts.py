@@ -1,0 +1,122 @@
+"""The parts of cuDNN, and the file that each would be loaded from.
+
+A program loads only the dispatcher. That opens the graph, ops, cnn and adv libraries by name, and the graph library
+opens the engines. Each searches by its own RPATH or RUNPATH, so one process can get parts of several installations.
+"""
+
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from cudnndiag.install import elf, linker, locate
+from cudnndiag.install.locate import Copy, Interpreter
+from cudnndiag.model.status import version_tuple
+
+# Each after those that it needs.
+_PARTS = {
+    8: ("ops_infer", "ops_train", "cnn_infer", "cnn_train", "adv_infer", "adv_train"),
+    9: ("graph", "ops", "cnn", "adv", "heuristic", "engines_precompiled", "engines_runtime_compiled"),
+}
+TENSOR_IR = "engines_tensor_ir"
+_TENSOR_IR_SOUGHT_FROM = (9, 20)
+TENSOR_IR_SHIPPED_FROM = (9, 24)
+_FULL_NAME_FORMAT = b"%s.%d.%d.%d\0"
+
+
+def file_name(part: str, major: int) -> str:
+    return f"cudnn_{part}64_{major}.dll" if linker.WINDOWS else f"libcudnn_{part}.so.{major}"
+
+
+def major_of(copy: Copy) -> int:
+    return locate.major_version(copy.library) or locate.major_version(copy.library.resolve())
+
+
+def version_of(file: Path) -> str | None:
+    """Of a part, by its full name or else by the stamp in the first part of its folder."""
+    if named := re.search(r"\.so\.(\d+\.\d+\.\d+)", file.resolve().name):
+        return named[1]
+    beside = locate.sub_libraries(Copy(locate.dispatcher_in(file.parent) or file, "system"))
+    return elf.stamped_version(next(iter(beside.values()), file))
+
+
+def loaded_parts(copy: Copy, python: Interpreter) -> dict[str, Path | None]:
+    """As the interpreter's program would get them. None: there is no such file."""
+    major, own = major_of(copy), locate.sub_libraries(copy)
+    names = dict.fromkeys([*_PARTS.get(major, ()), *own])
+    found: dict[str, Path | None] = {}
+
+    def find(name: str) -> Path | None:
+        if copy.source == "--cudnn":  # the worker loads these by their paths
+            return own.get(name)
+        if file := _loaded_before(file_name(name, major), copy, python):
+            return file
+        graph = found.get("graph")
+        if graph and name.startswith(("heuristic", "engines")):
+            file = _opened_by(graph, file_name(name, major), [python.program])
+        else:
+            file = _opened_by(copy.library, file_name(name, major), _ancestors(copy, python))
+        # A dangling link is damage to be named, and a copy without a run path relies on its program to lead there.
+        return file or own.get(name)
+
+    for name in names:
+        found[name] = find(name)
+    if (graph := found.get("graph")) and TENSOR_IR not in found:
+        version = version_tuple(version_of(graph) or "")
+        file = find(TENSOR_IR) if version >= _TENSOR_IR_SOUGHT_FROM else None
+        if file or version >= TENSOR_IR_SHIPPED_FROM:
+            found[TENSOR_IR] = file
+    return found
+
+
+def rival_graph(loaded: dict[str, Path | None], major: int) -> Path | None:
+    """The other graph library that ops would bring along, in a program that makes a descriptor before its handle."""
+    graph, ops, name = loaded.get("graph"), loaded.get("ops"), file_name("graph", major)
+    if graph is None or ops is None or name not in elf.links(ops).needed:
+        return None
+    linked = linker.first_found([name], linker.search_order(ops))
+    return linked if linked and version_of(linked) != version_of(graph) else None
+
+
+def steered_parts(copy: Copy, python: Interpreter) -> list[Path]:
+    """What the worker must load by path, where its own search would end elsewhere than the program's."""
+    plain = copy._replace(linked_by=None)
+    worker = python._replace(program=Path(sys.executable).resolve())
+    if copy.source == "--cudnn" or (plain, worker) == (copy, python):
+        return []
+    programs = loaded_parts(copy, python)
+    if programs == loaded_parts(plain, worker):
+        return []
+    return [file for file in programs.values() if file]
+
+
+def _ancestors(copy: Copy, python: Interpreter) -> list[Path]:
+    return [copy.linked_by, python.program] if copy.linked_by else [python.program]
+
+
+def _loaded_before(name: str, copy: Copy, python: Interpreter) -> Path | None:
+    """A part that is preloaded, or that PyTorch links itself, is there before cuDNN asks for it."""
+    for file in map(Path, linker.preloaded()):
+        if file.name.startswith(name) and file.is_file():
+            return file.absolute()
+    if copy.linked_by and name in elf.links(copy.linked_by).needed:
+        return linker.first_found([name], linker.search_order(copy.linked_by, [python.program]))
+    return None
+
+
+def _opened_by(opener: Path, name: str, ancestors: Sequence[Path]) -> Path | None:
+    folders = linker.search_order(opener, ancestors)
+    plain = linker.first_found([name], folders)
+    # Newer versions first ask for their own version's full name, which conda's and the system's packages have.
+    dispatcher = locate.dispatcher_in(opener.parent)
+    if dispatcher and _asks_for_full_names(dispatcher) and (version := version_of(opener)):
+        _, minor, patch = version.split(".")
+        return linker.first_found([f"{name}.{minor}.{patch}", f"{name}.{minor}"], folders) or plain
+    return plain
+
+
+def _asks_for_full_names(dispatcher: Path) -> bool:
+    with suppress(OSError):
+        return locate.major_version(dispatcher) >= 9 and _FULL_NAME_FORMAT in dispatcher.read_bytes()
+    return False

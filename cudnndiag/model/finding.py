@@ -77,15 +77,16 @@ def merged(findings: list[Finding]) -> list[Finding]:
     """One finding for what several passes or APIs repeat, the gravest and most basic first."""
     distinct: dict[tuple[object, ...], Finding] = {}
     for finding in findings:
-        # An unexplained refusal's details only list guesses, which differ with the status.
-        details = [] if finding.code == "undetermined" and finding.candidates else finding.details
-        first = distinct.setdefault((finding.code, finding.severity, finding.message, *details), finding)
+        # The words for an unexplained refusal differ with its status and reason, and trials will replace them.
+        words = [] if finding.code == "undetermined" and finding.candidates else [finding.message, *finding.details]
+        first = distinct.setdefault((finding.code, finding.severity, *words), finding)
         if first is not finding:
             first.convolutions += finding.convolutions
             first.candidates += finding.candidates
             first.fixes += [fix for fix in finding.fixes if fix.summary not in {own.summary for own in first.fixes}]
             if finding.status and (first.status is None or (tells(finding.reason) and not tells(first.reason))):
                 first.cite_as(finding)
+                first.message, first.details = finding.message, finding.details
     for finding in distinct.values():
         finding.convolutions = list(dict.fromkeys(finding.convolutions))
     return sorted(distinct.values(), key=lambda finding: finding.rank)

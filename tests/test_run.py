@@ -1,6 +1,8 @@
 """`run`: the program must hardly notice, and its logs must be read."""
 
+import base64
 import errno
+import hashlib
 import json
 import os
 import pty
@@ -225,6 +227,20 @@ def test_a_part_that_loads_late_from_another_installation(tmp_path):
 )
 def test_which_files_are_a_mix(files, mixed):
     assert bool(list(mappings.mixed_installations(files.split()))) == mixed
+
+
+@pytest.mark.parametrize(("version", "mixed"), [("9_19_0", False), ("9_14_0", True)])
+def test_a_part_that_was_copied_into_a_wheel(tmp_path, version, mixed):
+    folder, record = tmp_path / "nvidia/cudnn/lib", tmp_path / "nvidia_cudnn_cu13-9.19.0.56.dist-info/RECORD"
+    folder.mkdir(parents=True)
+    record.parent.mkdir()
+    rows = []
+    for name, content in {"libcudnn.so.9": b"dispatcher", "libcudnn_graph.so.9": b"cudnn_version_9_19_0"}.items():
+        digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+        rows.append(f"nvidia/cudnn/lib/{name},sha256={digest},{len(content)}\n")
+        (folder / name).write_bytes(content.replace(b"9_19_0", version.encode()))
+    record.write_text("".join(rows))
+    assert bool(list(mappings.mixed_installations(map(str, folder.iterdir())))) == mixed
 
 
 def test_finishing_without_cudnn_is_not_forgiven():

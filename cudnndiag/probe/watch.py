@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +29,8 @@ from cudnndiag.rules.logged import report_of
 from cudnndiag.rules.next_steps import add_next_steps
 
 _POLL_SECONDS = 0.02
+# A short program can load cuDNN and end between two ordinary looks.
+_EARLY_POLL_SECONDS, _EARLY_SECONDS = 0.001, 3
 _LOG = "cudnn"
 _NOT_STARTED = ("SUBLIBRARY", "VERSION_MISMATCH", "NOT_INITIALIZED", "RUNTIME_PREREQUISITE_MISSING")
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
@@ -52,6 +55,10 @@ class Watched:
         return 128 - self.code if self.code < 0 else self.code
 
 
+def _pause(running_for: float) -> float:
+    return _EARLY_POLL_SECONDS if running_for < _EARLY_SECONDS else _POLL_SECONDS
+
+
 def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None) -> Watched:
     watched = Watched(words)
     spools: dict[str, Spool] = {}
@@ -73,8 +80,8 @@ def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None) -> Watche
         with program.receiving_signals():
             try:
                 watched.mappings.follow(str(program.pid))
-                busy = False
-                while not program.finished(0 if busy else _POLL_SECONDS):
+                busy, started = False, time.monotonic()
+                while not program.finished(0 if busy else _pause(time.monotonic() - started)):
                     watched.mappings.look()
                     discover()
                     busy = any([spool.advance() for spool in spools.values()])  # noqa: C419, each must advance

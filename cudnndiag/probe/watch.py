@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cudnndiag.install import locate
-from cudnndiag.model.finding import Finding
 from cudnndiag.model.report import Progress, Report
 from cudnndiag.model.settings import Settings
 from cudnndiag.parse.observed import Observed
@@ -27,12 +26,12 @@ from cudnndiag.probe.spool import Spool, note_loss
 from cudnndiag.render.secrets import words_without_secrets
 from cudnndiag.rules.logged import report_of
 from cudnndiag.rules.next_steps import add_next_steps
+from cudnndiag.rules.survival import forgive_messages
 
 _POLL_SECONDS = 0.02
 # A short program can load cuDNN and end between two ordinary looks.
 _EARLY_POLL_SECONDS, _EARLY_SECONDS = 0.001, 3
 _LOG = "cudnn"
-_NOT_STARTED = ("SUBLIBRARY", "VERSION_MISMATCH", "NOT_INITIALIZED", "RUNTIME_PREREQUISITE_MISSING")
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 
 
@@ -117,42 +116,19 @@ def _its_settings(watched: Watched, settings: Settings) -> Settings:
     return replace(settings, cudnn=str(folder) if folder else None, python=None if own else python)
 
 
-def _survivable(finding: Finding) -> bool:
-    """A framework that cannot load cuDNN finishes too, on the CPU."""
-    if finding.severity != "error":
-        return False
-    return finding.code == "earlier-fault" or not (finding.call or finding.category == "env")
-
-
-def _forgive_messages(observed: Observed) -> None:
-    """A program that finished survived the errors that it printed. Wrong values and cuDNN's own log still count."""
-    printed = [finding.message for finding in observed.findings.values() if _survivable(finding)]
-    observed.findings = {key: each for key, each in observed.findings.items() if not _survivable(each)}
-    for key, failure in list(observed.failures.items()):
-        not_started = any(part in (failure.attempt.status or "") for part in _NOT_STARTED)
-        if failure.from_message and failure.attempt.outcome != "wrong" and not not_started:
-            printed.append(failure.attempt.status or failure.attempt.trace.partition("\n")[0][:200])
-            del observed.failures[key]
-    if printed:
-        message = "the program printed an error, and then finished"
-        observed.say(Finding("survived-error", message, list(dict.fromkeys(printed))[:5], "warning"))
-
-
 def _report_of_program(watched: Watched) -> Report:
-    observed = watched.observed
-    if watched.code == 0:
-        _forgive_messages(observed)
+    observed, ending = watched.observed, None
+    if watched.code:
+        how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
+        ending = f"the program {how}"
+    else:
+        forgive_messages(observed)
     for libraries in watched.mappings.by_process.values():
         for finding in mixed_installations(libraries):
             observed.say(finding)
-    report = report_of(observed, of_program=True)
-    if watched.code:
-        how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
-        if report.verdict == "ok":  # only now is it known that nothing else explains the exit
-            message = f"the program {how}, for a reason that neither cuDNN's log nor its output shows"
-            observed.say(Finding("program-failed", message, severity="warning"))
-            report = report_of(observed, of_program=True)
-        report.notices.insert(0, f"The program {how}.")
+    report = report_of(observed, of_program=True, ending=ending)
+    if ending:
+        report.notices.insert(0, f"T{ending[1:]}.")
     return report
 
 

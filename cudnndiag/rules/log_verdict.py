@@ -12,7 +12,7 @@ _OF_WORK = ("recovered-error",)
 _GRAVEST_FIRST: tuple[AlarmKind, ...] = ("cudnn", "death", "exception", "error-line")
 
 
-def conclude_log(report: Report, observed: Observed, of_program: bool) -> Report:
+def conclude_log(report: Report, observed: Observed, of_program: bool, ending: str | None) -> Report:
     findings, cases = report.findings, report.convolutions
     executed = sum(case.executions > 0 for case in cases)
     # A harmless message is ok as a paste, but says nothing of a whole program.
@@ -22,7 +22,11 @@ def conclude_log(report: Report, observed: Observed, of_program: bool) -> Report
     if errors := [finding for finding in findings if finding.severity == "error"]:
         unknown = errors[0].code == "undetermined" and not tells(errors[0].reason)
         report.summary = "the text shows a failure, but not its cause" if unknown else errors[0].message
-    elif alarm := _alarm(observed, findings, of_program):
+    elif ending and report.basis.shows_work:
+        report.summary = f"{ending}, but no call to cuDNN is seen to fail"
+        quoted = [observed.alarms[kind].line for kind in _GRAVEST_FIRST if kind in observed.alarms][:1]
+        findings.insert(0, Finding("program-failed", f"{ending}, and cuDNN's log does not show why", quoted, "warning"))
+    elif not ending and (alarm := _alarm(observed, findings, of_program)):
         if alarm.kind == "cudnn":
             report.summary = "the text shows an error that names cuDNN, in words that cudnndiag does not know"
         else:

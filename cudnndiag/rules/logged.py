@@ -23,7 +23,8 @@ _FEW_RECORDS = 50  # a paste, whose reader sees every line
 _MOST_ATTEMPTS = 200
 
 
-def report_of(observed: Observed, of_program: bool = False) -> Report:
+def report_of(observed: Observed, of_program: bool = False, ending: str | None = None) -> Report:
+    """`ending` says how a program ended, if not with 0."""
     earlier = take_earlier_fault(observed)
     by_subject = failures_by_subject(observed)
     cases: list[Case] = []
@@ -48,7 +49,7 @@ def report_of(observed: Observed, of_program: bool = False) -> Report:
             [conv for index in finding.convolutions for conv in cases[index].passes],
             observed.environment.sm,
         )
-    return _report(observed, cases, findings, of_program)
+    return conclude_log(_report(observed, cases, findings), observed, of_program, ending)
 
 
 def _cuda_errors(observed: Observed) -> list[Finding]:
@@ -188,7 +189,7 @@ def _notes(observed: Observed, searched: int, findings: list[Finding]) -> list[F
     return notes
 
 
-def _report(observed: Observed, cases: list[Case], findings: list[Finding], of_program: bool) -> Report:
+def _report(observed: Observed, cases: list[Case], findings: list[Finding]) -> Report:
     report = Report(
         "undetermined", "log", "", observed.environment, cases, findings, [*observed.gaps, *observed.notices]
     )
@@ -197,4 +198,4 @@ def _report(observed: Observed, cases: list[Case], findings: list[Finding], of_p
     if observed.dropped:
         mixed = plural(observed.dropped, "record")
         report.notices.append(f"{mixed} left out, which two writers had mixed up: put %i in CUDNN_LOGDEST_DBG.")
-    return conclude_log(report, observed, of_program)
+    return report

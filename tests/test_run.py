@@ -248,10 +248,10 @@ def test_finishing_without_cudnn_is_not_forgiven():
     assert (report.verdict, codes(report)[0]) == ("failed", "missing-library")
 
 
-def test_an_earlier_fault_is_forgiven_if_the_program_finished():
+def test_a_faulted_kernel_counts_even_if_the_program_finished():
     watched = watch.watch([sys.executable, "-c", HEALTHY], 2, None)
     watched.observed.say(Finding("earlier-fault", "an assertion failed in nll_loss", call="nll_loss"))
-    assert codes(watch.diagnose_watched(watched, Settings(target="h200"), False, no_progress))[0] == "survived-error"
+    assert codes(watch.diagnose_watched(watched, Settings(target="h200"), False, no_progress))[0] == "earlier-fault"
 
 
 def test_a_markdown_report_stands_alone_and_holds_no_secret():

@@ -1,7 +1,8 @@
 """Undoes what terminals, CI systems, editors and bug trackers do to text."""
 
 import re
-from itertools import takewhile
+
+from cudnndiag.parse.wraps import unwrapped
 
 _ESCAPES = re.compile(
     r"(?:\x1b|\^\[|\\x1b|\\033|\\u001b|\u241b)\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)"
@@ -26,28 +27,42 @@ _PREFIX = re.compile(
     r"|[IWEF]\d{4} [\d:.]{8,20} +\d+ [\w./]{1,100}:\d+\]) ?"
 )
 _MOST_PREFIXES = 12
-_DIGITS = str.maketrans("123456789", "0" * 9)
-_USUAL_WIDTHS = (72, 76, 78, 79, 80, 100, 120, 132)
-_STARTS_AFRESH = re.compile(r" *(?:[iweIWE]!|\w+: (?:type|location)=|Time: |Process=|$)")
 
 
-def lines_of(text: str) -> list[str]:
-    text = _ESCAPES.sub("", text).translate(_CHARACTERS).replace("\r\n", "\n").replace("\r", "\n")
+def plain(text: str) -> str:
+    """Without colour codes, entities and unusual spaces, and with one kind of line end."""
+    if not text.isascii() or any(character in text for character in "\x1b^\\"):
+        text = _ESCAPES.sub("", text)
+    if not text.isascii() or any(character in text for character in "\0\x1a\x08\t"):
+        text = text.translate(_CHARACTERS)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "&" in text:
         for entity, character in _ENTITIES.items():
             text = text.replace(entity, character)
+    return text
+
+
+def whole_lines(text: str) -> list[str]:
+    """The lines of a plain text as they were before it was wrapped."""
     lines = text.split("\n")
     if all(line.endswith(" ") for line in lines if line):
         lines = [line[:-1] for line in lines]
-    if _without_common_prefix(lines) is lines:
-        lines = _unwrapped(lines)
+    return unwrapped(lines, _PREFIX)
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines of a plain text, without the marks and prefixes that are known even where few lines have them."""
+    lines = whole_lines(text)
     by_writer: dict[str | None, list[str]] = {}
     for line in lines:
         writer, rest = _without_prefixes(line)
         by_writer.setdefault(writer, []).append(rest)
-    bare = _without_common_prefix([line for own in by_writer.values() for line in own])
+    bare = [line for own in by_writer.values() for line in own]
     # Text can be wrapped before it is quoted, or after.
-    return [line.rstrip() for line in (bare if bare == lines else _unwrapped(bare))]
+    if bare != lines and len(lines) > text.count("\n"):
+        bare = unwrapped(bare, _PREFIX)
+    return [line.rstrip() for line in bare]
 
 
 def _without_prefixes(line: str) -> tuple[str | None, str]:
@@ -58,32 +73,3 @@ def _without_prefixes(line: str) -> tuple[str | None, str]:
             break
         writer, position = prefix[1] or writer, prefix.end()
     return writer, line[position:]
-
-
-def _without_common_prefix(lines: list[str]) -> list[str]:
-    """For a logger whose format we do not know: what every line starts with, its digits aside."""
-    starts = [line[:200].translate(_DIGITS) for line in lines if line]
-    first, last = min(starts, default=""), max(starts, default="")
-    shared = "".join(ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False)))
-    common = re.match(r".*[\]|:>)-](?= |$)", shared) if len(set(starts)) > 1 else None
-    return [line[common.end() + 1 :] for line in lines] if common and "cudnn" not in common[0].lower() else lines
-
-
-def _unwrapped(lines: list[str]) -> list[str]:
-    """A hard wrap leaves no mark, except that the longest lines are all equally long."""
-    width = max(map(len, lines), default=0)
-    if not 40 <= width <= 250:
-        return lines
-    full = {line for line in lines if len(line) == width}
-    if len(full) < 2 and width not in _USUAL_WIDTHS:
-        return lines
-    joined: list[str] = []
-    last = 0
-    for line in lines:
-        # One short of the width: the wrap fell on a space, which was then stripped.
-        if last in (width, width - 1) and not _STARTS_AFRESH.match(line) and not _PREFIX.match(line):
-            joined[-1] += " " * (width - last) + line
-        else:
-            joined.append(line)
-        last = len(line)
-    return joined

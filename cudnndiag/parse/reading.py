@@ -6,32 +6,44 @@ from cudnndiag.model.errors import InputError
 from cudnndiag.model.report import Progress, no_progress
 from cudnndiag.model.words import listing, plural
 from cudnndiag.parse.cudnn_log import LogReader
+from cudnndiag.parse.json_text import Document
 from cudnndiag.parse.observed import Observed
 from cudnndiag.parse.pastes import PasteReader
 from cudnndiag.parse.scanner import Piece, Scanner
-from cudnndiag.parse.source import NotTextError, Reader, sources
+from cudnndiag.parse.source import Reader, sources
 
 
 class Stream:
     """One file or pipe. Several may be open on the same `observed` at once."""
 
     def __init__(self, observed: Observed, label: str) -> None:
-        self._observed, self._scanner = observed, Scanner(label)
-        self._log, self._pastes = LogReader(observed), PasteReader(observed)
+        self._observed, self._label = observed, label
+        self._document, self._scanner = Document(label, observed.lose), Scanner(label, observed.lose)
+        # Containers number their processes alike, so each writer is followed on its own.
+        self._readers: dict[int, tuple[LogReader, PasteReader]] = {}
 
     def feed(self, text: str) -> None:
-        self._take(self._scanner.feed(text))
+        for part in self._document.feed(text):
+            self._take(self._scanner.feed(part))
 
     def finish(self) -> None:
+        for part in self._document.finish():
+            self._take(self._scanner.feed(part))
         self._take(self._scanner.finish())
-        self._log.finish()
-        self._pastes.finish()
+        for log, pastes in self._readers.values():
+            log.finish()
+            pastes.finish()
 
     def _take(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
-            self._observed.dropped += piece.dropped
-            self._log.read(piece.records)
-            self._pastes.read(piece.other)
+            if piece.dropped:
+                self._observed.dropped += piece.dropped
+                self._observed.lose(f"Some records of {self._label} could not be read.")
+            if piece.writer not in self._readers:
+                self._readers[piece.writer] = LogReader(self._observed), PasteReader(self._observed)
+            log, pastes = self._readers[piece.writer]
+            log.read(piece.records)
+            pastes.read(piece.other)
 
 
 def read_text(text: str) -> Observed:
@@ -47,30 +59,35 @@ def read_paths(paths: Sequence[str], progress: Progress = no_progress) -> Observ
     observed, found = Observed(), sources(paths)
     sizes = [source.size for source in found]
     total = None if None in sizes else sum(filter(None, sizes))
-    done, unread = 0, []
+    done, is_cut_short = 0, False
+    skipped: list[str] = []
     for source, size in zip(found, sizes, strict=True):
-        reader, stream = Reader(source), Stream(observed, source.label)
-        try:
-            for text in reader.chunks():
+        reader, has_text = Reader(source), False
+        for label, chunks in reader.texts():
+            stream, has_text = Stream(observed, label), True
+            for text in chunks:
                 stream.feed(text)
-                progress(f"reading {source.label}", done + reader.position, total)
-        except NotTextError as error:
-            # A process that logged nothing leaves an empty file, which must not spoil the others.
-            if source.named and (len(found) == 1 or size != 0):
-                raise
-            unread.append(str(error))
-        stream.finish()
+                progress(f"reading {label}", done + reader.position, total)
+            stream.finish()
         done += size or 0
-        if reader.damage:
-            observed.notices[reader.damage] = None
-    if unread:
-        observed.notices[f"{plural(len(unread), 'file')} skipped; the first: {unread[0]}"] = None
+        # A process that logged nothing leaves an empty file, which must not spoil the others.
+        refusals = reader.skipped or (reader.empty if len(found) == 1 else [])
+        if source.named and refusals and not has_text and not reader.cut_short:
+            raise InputError(refusals[0])
+        skipped += reader.skipped
+        for sentence in reader.cut_short:
+            observed.lose(sentence)
+            is_cut_short = True
+    if skipped:
+        observed.lose(f"{plural(len(skipped), 'file')} skipped; the first: {skipped[0]}")
+    if is_cut_short:
+        return observed  # even with nothing recognised: the log may have been in the part that is missing
     names = [source.label for source in found] if len(found) < 4 else [plural(len(found), "file")]
     return _recognised(observed, listing(names))
 
 
 def _recognised(observed: Observed, what: str) -> Observed:
     if not observed.recognised:
-        more = "".join(f" {notice}" for notice in observed.notices)
+        more = "".join(f" {notice}" for notice in (*observed.gaps, *observed.notices))
         raise InputError(f"nothing in {what} is a cuDNN log or error; `cudnndiag run -- PROGRAM` makes a log.{more}")
     return observed

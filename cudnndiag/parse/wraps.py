@@ -1,0 +1,109 @@
+"""Joins lines that were wrapped, at a fixed column or at spaces. A wrap leaves no mark but the lines' lengths."""
+
+import re
+from collections.abc import Callable
+from itertools import pairwise
+
+_NARROWEST, _WIDEST = 40, 250
+_USUAL_WIDTHS = (60, 64, 70, 72, 76, 78, 79, 80, 100, 120, 132)
+_STARTS_AFRESH = re.compile(
+    r" {0,200}(?:[iweIWE]!|\w{1,80}: (?:type|location)=|Time: |Process=|$|Traceback \(most|File \""
+    r"|(?:Killed|Aborted|Terminated|Bus error|Segmentation fault|Illegal instruction|Floating point exc)\b)"
+)
+_ENDS_A_SENTENCE = (".", ".)", "!", "?")
+_NUMBER = re.compile(r"\d{1,20}")
+_WELL_BEYOND = 8  # a line that is longer than all others by this much was not wrapped with them
+
+_Break = tuple[str, str]  # a line, and the next one
+
+
+def unwrapped(lines: list[str], prefix: re.Pattern[str]) -> list[str]:
+    """A line that starts with `prefix` continues no other."""
+    widths = _possible_widths(lines)
+    if not widths:
+        return lines
+    breaks = {pair for pair in set(pairwise(lines)) if _may_be_a_wrap(*pair, prefix)}
+    column = _column(breaks, widths)
+    margin = _margin(lines)
+    ragged = {pair for pair in breaks if margin and _word_did_not_fit(*pair, margin)}
+    if column:
+        exact = _kinds({pair for pair in breaks if len(pair[0]) in (column, column - 1)})
+        short = _kinds({pair for pair in breaks if len(pair[0]) < column - 1 and _word_did_not_fit(*pair, column)})
+        if exact > short or not ragged:
+            return _joined(lines, breaks, lambda line, _: _glue_at_column(line, column))
+    if margin and _kinds(ragged) >= 2:
+        return _joined(lines, ragged, lambda line, following: _glue_at_space(line, following, margin))
+    return lines
+
+
+def _possible_widths(lines: list[str]) -> list[int]:
+    """The greatest lengths. A few lines may be longer than the width, such as a question above the paste."""
+    longest = sorted(map(len, lines), reverse=True)[: 3 + len(lines) // 100]
+    return [width for width in dict.fromkeys(longest) if _NARROWEST <= width <= _WIDEST]
+
+
+def _may_be_a_wrap(line: str, following: str, prefix: re.Pattern[str]) -> bool:
+    if not line or _STARTS_AFRESH.match(following) or prefix.match(following):
+        return False
+    # The rows of a table, or of a progress bar, are equally long too.
+    return len(line) != len(following) or _shape(line)[:12] != _shape(following)[:12]
+
+
+def _shape(line: str) -> str:
+    return _NUMBER.sub("0", line)
+
+
+def _kinds(breaks: set[_Break]) -> int:
+    """How many of the lines differ in more than their numbers."""
+    return len({_shape(line) for line, _ in breaks})
+
+
+def _column(breaks: set[_Break], widths: list[int]) -> int | None:
+    """The column of a hard wrap: many of the longest lines are equally long."""
+    best, most = None, 0
+    for width in widths:
+        full = _kinds({pair for pair in breaks if len(pair[0]) == width})
+        needed = (1 if width in _USUAL_WIDTHS else 2) + (width != widths[0] and width not in _USUAL_WIDTHS)
+        if full >= needed and full > most:
+            best, most = width, full
+    return best
+
+
+def _margin(lines: list[str]) -> int | None:
+    """The width of a wrap at spaces, which a single long word may pass."""
+    lengths = sorted((len(line) for line in lines if " " in line.strip()), reverse=True)
+    outliers = 1 + len(lengths) // 100
+    gaps = [rank for rank, pair in enumerate(pairwise(lengths[: outliers + 1]), 1) if pair[0] > pair[1] + _WELL_BEYOND]
+    margin = lengths[max(gaps, default=0)] if lengths else 0
+    return margin if _NARROWEST <= margin <= _WIDEST else None
+
+
+def _word_did_not_fit(line: str, following: str, width: int) -> bool:
+    if following.startswith("  ") or line.rstrip().endswith(_ENDS_A_SENTENCE):
+        return False
+    if len(line) > width + _WELL_BEYOND and " " in line.strip():
+        return False
+    # Some programs count the space after the word too.
+    return len(line) + 1 + len(following.lstrip().partition(" ")[0]) >= width + (not line.endswith(" "))
+
+
+def _glue_at_column(line: str, column: int) -> str | None:
+    # One short of the column: the wrap fell on a space, which was then stripped.
+    return " " * (column - len(line)) if len(line) in (column, column - 1) else None
+
+
+def _glue_at_space(line: str, following: str, margin: int) -> str:
+    word = line.rpartition(" ")[2] + following.partition(" ")[0]
+    is_split_word = len(line) == margin and len(word) > margin and line[-1] not in ",;:"
+    is_hyphenated = line.endswith("-") and line[-2:-1].isalpha()
+    return "" if is_split_word or is_hyphenated or line.endswith(" ") else " "
+
+
+def _joined(lines: list[str], breaks: set[_Break], glue_of: Callable[[str, str], str | None]) -> list[str]:
+    joined = [[lines[0]]]
+    for pair in pairwise(lines):
+        if pair in breaks and (glue := glue_of(*pair)) is not None:
+            joined[-1] += glue, pair[1]
+        else:
+            joined.append([pair[1]])
+    return ["".join(parts) for parts in joined]

@@ -1,9 +1,10 @@
 """Input as people save it, input past the limits, and input that is broken at random."""
 
 import contextlib
+import functools
 import gzip
 import json
-import lzma
+import os
 import re
 import subprocess
 
@@ -14,42 +15,22 @@ from hypothesis import strategies as st
 from cudnndiag import InputError, diagnose_log
 from cudnndiag.parse import limits
 from tests.support import COMMAND, ENVIRONMENT, run
+from tests.support.wrappings import (
+    WRAPPINGS,
+    docker,
+    interleaved,
+    json_lines,
+    notebook,
+    prefixed,
+    stream,
+    tarred,
+    zipped,
+)
 from tests.test_log import LOGS, PASTES, execution, log_text
 
 SAMPLES = {file.name: file.read_bytes().decode().replace("\r\n", "\n") for file in sorted(PASTES.glob("*.txt"))}
 SAMPLES |= {name: log_text(name) for name in ("workspace-too-small", "channel-mismatch", "missing-engines-library")}
 SAMPLES["frontend"] = (LOGS / "torch-frontend-log.txt").read_text()
-
-
-def each_line(change):
-    return lambda text: "\n".join(map(change, text.split("\n"))).encode()
-
-
-def wrapped(line, width=80):
-    return "\n".join(line[start : start + width] for start in range(0, len(line), width))
-
-
-SAVED_AS = {
-    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "cr": lambda text: text.replace("\n", "\r").encode(),
-    "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "windows-1252": lambda text: ("d\xe9but\n" + text.replace("  ", " \xa0")).encode("cp1252", "replace"),
-    "code page 437": lambda text: text.encode("cp437", "replace"),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "xz in gzip": lambda text: gzip.compress(lzma.compress(text.encode())),
-    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
-    "colours": each_line(lambda line: f"\x1b[1;31m{line[:9]}\x1b[0m{line[9:]}"),
-    "no indentation": each_line(lambda line: re.sub(" +", " ", line).strip()),
-    "trailing spaces": each_line(lambda line: line + " "),
-    "blank lines": each_line(lambda line: line + "\n"),
-    "quoted": each_line(lambda line: f"> > {line}"),
-    "ci and rank": each_line(lambda line: f"2025-01-02T03:04:05.6789012Z trainer-1  | [rank3]: {line}"),
-    "logger": each_line(lambda line: f"2025-01-02 03:04:05,678 INFO worker.py:12] {line}"),
-    "unknown logger": each_line(lambda line: f"<job 17/node 4> -- {line}"),
-    "wrapped": each_line(wrapped),
-}
 # These are wrapped or prefixed already, in a way that the change would make ambiguous.
 AMBIGUOUS = {("wrapper-hard-wrap-xla-alloc.txt", "blank lines"), ("wrapper-hard-wrap-xla-alloc.txt", "no indentation")}
 
@@ -59,14 +40,22 @@ def essence(report):
     return report.verdict, report.environment, convolutions, [(each.code, each.status) for each in report.findings]
 
 
-@pytest.mark.parametrize("form", SAVED_AS)
+@functools.cache
+def clean_essence(name):
+    return essence(diagnose_log(text=SAMPLES[name]))
+
+
+def diagnosed(tmp_path, content):
+    (tmp_path / "saved").write_bytes(content)
+    return diagnose_log(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("form", WRAPPINGS)
 def test_every_sample_reads_the_same(tmp_path, form):
     differing = []
     for name, text in SAMPLES.items():
-        (tmp_path / "saved").write_bytes(SAVED_AS[form](text))
-        if (name, form) not in AMBIGUOUS and essence(diagnose_log(tmp_path / "saved")) != essence(
-            diagnose_log(text=text)
-        ):
+        (tmp_path / "saved").write_bytes(WRAPPINGS[form](text))
+        if (name, form) not in AMBIGUOUS and essence(diagnose_log(tmp_path / "saved")) != clean_essence(name):
             differing.append(name)
     assert differing == []
 
@@ -89,19 +78,132 @@ def test_an_archive_that_was_cut_short_gives_what_it_has(tmp_path):
     report = diagnose_log(tmp_path / "log.gz")
     assert 2000 < report.convolutions[0].executions < 3000
     assert "could not be read to its end" in report.notices[0]
+    assert report.verdict == "undetermined"
+
+
+@pytest.mark.parametrize("form", ["gzip", "xz in gzip", "bzip2 at level 1", "zip", "tar.gz"])
+@pytest.mark.parametrize("text", [execution(), "epoch 1\n" * 9], ids=["healthy", "no log"])
+def test_an_archive_cut_anywhere_is_undetermined(tmp_path, form, text):
+    whole = WRAPPINGS[form](text)
+    assert {diagnosed(tmp_path, whole[:cut]).verdict for cut in range(12, len(whole), 17)} == {"undetermined"}
+
+
+def test_a_tar_file_cut_between_its_files_is_undetermined(tmp_path):
+    whole = tarred({"first": execution().encode(), "second": b"Killed"})
+    assert diagnosed(tmp_path, whole[: whole.index(b"second")]).verdict == "undetermined"
+
+
+@pytest.mark.parametrize("pack", [zipped, tarred])
+def test_each_file_of_an_archive_is_read_on_its_own(tmp_path, pack):
+    files = {"a.log": execution().encode(), "b.log": execution().encode("utf-16"), "empty": b""}
+    report = diagnosed(tmp_path, pack(files))
+    assert (report.verdict, report.convolutions[0].executions) == ("ok", 2)
+    report = diagnosed(tmp_path, pack(files | {"core": bytes(range(256)) * 9}))
+    assert (report.verdict, "core in" in report.notices[0]) == ("undetermined", True)
 
 
 def test_a_folder_may_hold_other_files(tmp_path):
     (tmp_path / "rank0").mkdir()
     (tmp_path / "rank0/cudnn.log").write_text(execution())
-    (tmp_path / "weights.bin").write_bytes(bytes(range(256)) * 9)
     (tmp_path / "empty.log").touch()
+    (tmp_path / "rank0/top").symlink_to(tmp_path)
     report = diagnose_log(tmp_path)
-    assert (report.verdict, report.notices[0][:15]) == ("ok", "2 files skipped")
+    assert (report.verdict, report.convolutions[0].executions) == ("ok", 1)
 
 
-def test_standard_input_may_be_compressed():
+@pytest.mark.parametrize(
+    "make",
+    [lambda path: path.write_bytes(bytes(range(256)) * 9), os.mkfifo, lambda path: path.symlink_to("gone")],
+    ids=["binary", "pipe", "broken link"],
+)
+def test_a_skipped_file_is_a_gap(tmp_path, make):
+    (tmp_path / "cudnn.log").write_text(execution())
+    make(tmp_path / "other")
+    report = diagnose_log(tmp_path)
+    assert (report.verdict, report.notices[0][:14]) == ("undetermined", "1 file skipped")
+
+
+def test_a_subfolder_that_cannot_be_listed_is_a_gap(tmp_path, monkeypatch):
+    (tmp_path / "cudnn.log").write_text(execution())
+    (tmp_path / "private").mkdir()
+    scandir = os.scandir
+
+    def refusing(path):  # permissions would not stop a test that runs as root
+        if str(path).endswith("private"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    report = diagnose_log(tmp_path)
+    assert (report.verdict, "Permission denied" in report.notices[0]) == ("undetermined", True)
+
+
+def test_spliced_records_are_a_gap():
+    assert diagnose_log(LOGS / "two-processes-one-file.log.xz").verdict == "undetermined"
+
+
+@pytest.mark.parametrize(
+    "prefixes",
+    [
+        ("[pod/a/main] ", "[pod/train-7d9f8b/main] "),
+        ("{time} stdout F ", "{time} stderr F "),
+        ("[1,mpirank:0,algo-1]<stderr>:", "[1,mpirank:11,algo-2]<stderr>:"),
+        ("alpha: ", "beta: "),
+        ("Mar  1 {clock} node7 python[41]: ", "Mar  1 {clock} node7 python[42]: "),
+        ("train-a main ", "train-b main "),
+        ("0: ", "1: "),
+    ],
+    ids=lambda prefixes: prefixes[0],
+)
+def test_interleaved_writers_stay_apart_in_a_large_log(tmp_path, prefixes):
+    first, second = execution() * 300, "\n" * 7 + execution().replace("[2,", "[5,") * 250
+    head_start = prefixed(prefixes[0])(execution() * 200 + first[: first.index("i! Time")])
+    rest = interleaved({prefixes[0]: first[first.index("i! Time") :], prefixes[1]: second})
+    report = diagnosed(tmp_path, head_start + rest)
+    assert report.verdict == "ok"
+    assert {case.conv.x[0]: case.executions for case in report.convolutions} == {2: 500, 5: 250}
+
+
+@pytest.mark.parametrize("form", ["plain", "kubernetes", "wrapped"])
+def test_a_message_survives_the_edge_of_a_block(tmp_path, form):
+    name, filler = "pytorch-dump-channels-last.txt", "step 1 loss 0.5\n"
+    step = len(WRAPPINGS[form](filler * 2)) - len(WRAPPINGS[form](filler))
+    for lines_before_edge in range(0, 1800 // step, 600 // step):
+        text = filler * ((1 << 18) // step - lines_before_edge) + SAMPLES[name] + filler * ((1 << 19) // step)
+        assert essence(diagnosed(tmp_path, WRAPPINGS[form](text))) == clean_essence(name)
+
+
+@pytest.mark.parametrize("lines", [20_000, 300_000])
+def test_a_traceback_counts_after_any_amount_of_output(tmp_path, lines):
+    (tmp_path / "cudnn.log").write_text(execution())
+    (tmp_path / "out.txt").write_text(
+        "step 1 loss 0.5\n" * lines + "Traceback (most recent call last):\nValueError: x\n"
+    )
+    assert diagnose_log(tmp_path).verdict == "undetermined"
+
+
+def test_a_notebook_is_its_output(tmp_path):
+    source = 'raise RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM")'
+    assert diagnosed(tmp_path, notebook(stream(execution()), source=source)).verdict == "ok"
+    assert diagnosed(tmp_path, notebook(stream(execution()), source=source)[:-20]).verdict == "undetermined"
+    stopped = {"output_type": "error", "ename": "Stop", "evalue": "", "traceback": []}
+    assert diagnosed(tmp_path, notebook(stream(execution()), stopped)).verdict == "undetermined"
+    name = "pytorch-dump-3d.txt"
+    message = SAMPLES[name].partition("RuntimeError: ")[2]
+    traceback = ["\x1b[31m-----\x1b[0m", f"\x1b[31mRuntimeError\x1b[0m: {message}"]
+    error = {"output_type": "error", "ename": "RuntimeError", "evalue": message, "traceback": traceback}
+    assert essence(diagnosed(tmp_path, notebook(error))) == clean_essence(name)
+
+
+def test_an_error_beside_the_message_of_an_entry_counts(tmp_path):
+    entry = {"message": "step 3", "exc_info": "Traceback (most recent call last):\nValueError: x"}
+    assert diagnosed(tmp_path, docker(execution()) + json_lines([entry])).verdict == "undetermined"
+
+
+@pytest.mark.parametrize("form", ["xz", "zip"])
+def test_standard_input_may_be_compressed(form):
     compressed = (LOGS / "channel-mismatch.log.xz").read_bytes()
+    compressed = zipped({"log.xz": compressed}) if form == "zip" else compressed
     done = subprocess.run(
         [*COMMAND, "log", "-", "--format=json"], input=compressed, capture_output=True, env=ENVIRONMENT
     )

@@ -78,11 +78,13 @@ class Prefixes:
     def _adopt(self, lines: list[str]) -> float:
         """Infers the prefix anew if the present one misses some lines. Returns the share of lines that have it."""
         fit = self._prefix.fit(lines) if self._prefix else 0.0
-        if fit < 1 and (inferred := _inferred(lines)) and inferred.fit(lines) > fit:
-            # Another prefix would give the same writers other names.
-            if self._prefix is None or fit < _MOST_LINES or inferred.kinds == self._prefix.kinds:
-                self._prefix, fit = inferred, inferred.fit(lines)
-        return fit
+        inferred = _inferred(lines) if fit < 1 else None
+        if inferred is None or inferred.fit(lines) <= fit:
+            return fit
+        if self._prefix and fit >= _MOST_LINES and inferred.kinds != self._prefix.kinds:
+            return fit  # another prefix would give the same writers other names
+        self._prefix = inferred
+        return inferred.fit(lines)
 
     def _split(self, prefix: "_Prefix", text: str) -> dict[Hashable, str]:
         before, *parts = prefix.pattern.split("\n" + text.removesuffix("\n"))
@@ -98,17 +100,20 @@ class Prefixes:
 
 
 class _Prefix:
-    def __init__(self, rows: list[_Row]) -> None:
-        """The rows are prefixes of lines in their order, all with the same kinds of token."""
+    def __init__(self, rows: list[_Row], lines: list[str]) -> None:
+        """The rows are prefixes of some of the lines, in their order, all with the same kinds of token."""
         self.kinds = [token.kind for token in rows[0]]
         self.has_parts = self.kinds[-1] == "stream"
         # So little as `name:` also starts many a message, so there only the names that were seen count.
         is_distinct = "time" in self.kinds or sum(kind not in _KINDS for kind in self.kinds) > 1
         self._columns = [_column(list(tokens), is_distinct) for tokens in zip(*rows, strict=True)]
         self._start = r"\n {0,8}" if rows[0][0].text.isdecimal() else r"\n"  # line numbers are padded
-        self._end = r"(?: |(?=\n)|\Z)" if self.kinds[-1] in _KINDS else " ?"
         patterns = (f"({column.pattern})" if column.is_name else column.pattern for column in self._columns)
-        self.pattern = re.compile(self._start + "".join(patterns) + self._end)
+        proper = re.compile(self._start + "".join(patterns))
+        following = [line[found.end() - 1 :][:1] for line in lines if (found := proper.match("\n" + line))]
+        is_spaced = following.count(" ") + following.count("") >= _NEARLY_ALL * len(following)
+        self._end = r"(?: |(?=\n)|\Z)" if is_spaced else ""
+        self.pattern = re.compile(proper.pattern + self._end)
 
     def fit(self, lines: list[str]) -> float:
         return sum(bool(self.pattern.match("\n" + line)) for line in lines) / max(len(lines), 1)
@@ -154,11 +159,11 @@ def _tokens(text: str) -> _Row:
 
 def _inferred(lines: list[str]) -> _Prefix | None:
     rows = _shared_by_most(lines) or _before_known_starts(lines)
-    return _Prefix(rows) if rows else None
+    return _Prefix(rows, lines) if rows else None
 
 
 def _before_known_starts(lines: list[str]) -> list[_Row]:
-    starts = (line[: start.start()].rstrip() for line in lines if (start := _LINE_START.search(line)))
+    starts = (line[: known.start()].rstrip() for line in lines if (known := _LINE_START.search(line)))
     by_kinds: dict[tuple[str, ...], list[_Row]] = {}
     for start in starts:
         if start and not _MESSAGE.search(start):
@@ -181,8 +186,8 @@ def _shared_by_most(lines: list[str]) -> list[_Row]:
         position = len(kinds)
         votes = Counter(row[position].kind for _, row in rows if len(row) > position)
         kind, count = votes.most_common(1)[0] if votes else ("", 0)
-        # The space after a prefix is often stripped from a blank line.
-        if count < needed or (count < _NEARLY_ALL * len(rows) and position > 1 and kind != "space"):
+        # What only some lines have behind a whole prefix is another layer, and is inferred later.
+        if count < needed or (length and count < len(rows)) or "stream" in kinds:
             break
         rows = [(line, row) for line, row in rows if len(row) > position and row[position].kind == kind]
         kinds.append(kind)

@@ -146,6 +146,8 @@ class Scanner:
 
 def _is_clean_log(text: str) -> bool:
     tidy = text.isascii() and not any(character in text for character in _UNTIDY_CHARACTERS)
+    is_double_spaced = "called:\n\n" in text[:_EDGE]
+    tidy = tidy and not is_double_spaced
     return tidy and text.lstrip("\n").startswith(("I! ", "W! ", "E! ")) and not _UNTIDY_LINE.search(text)
 
 

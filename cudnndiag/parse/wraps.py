@@ -8,9 +8,17 @@ _NARROWEST, _WIDEST = 40, 250
 _USUAL_WIDTHS = (60, 64, 70, 72, 76, 78, 79, 80, 100, 120, 132)
 _STARTS_AFRESH = re.compile(
     r" {0,200}(?:[iweIWE]!|\w{1,80}: (?:type|location)=|Time: |Process=|$|Traceback \(most|File \""
-    r"|(?:Killed|Aborted|Terminated|Bus error|Segmentation fault|Illegal instruction|Floating point exc)\b)"
+    r"|(?:Killed|Aborted|Terminated|Bus error|Segmentation fault|Illegal instruction|Floating point exception)\b"
+    r"|[A-Z]\w{1,60}(?:Error|Exception): )"
 )
 _ENDS_A_SENTENCE = (".", ".)", "!", "?")
+_IN_A_RECORD = re.compile(r"[iwe]! |[IWE]! CuDNN|.{0,200}; Reason:")
+_WHOLE_FIELD = re.compile(r"(?:; (?:val|addr)=.{0,200};|: type=\w{1,80}:)$")
+# Where few lines were wrapped, only the words can show whether the breaks fell between them.
+_COMMON_WORDS = re.compile(
+    r"(?i:a|an|and|are|be|but|by|cannot|could|cuda|cudnn|directory|error|failed|file|find|from|have|is|library|load"
+    r"|memory|no|not|object|of|open|or|shared|such|symbol|that|the|this|to|unable|undefined|version|was|with)[.,:]?"
+)
 _NUMBER = re.compile(r"\d{1,20}")
 _WELL_BEYOND = 8  # a line that is longer than all others by this much was not wrapped with them
 
@@ -27,11 +35,14 @@ def unwrapped(lines: list[str], prefix: re.Pattern[str]) -> list[str]:
     margin = _margin(lines)
     ragged = {pair for pair in breaks if margin and _word_did_not_fit(*pair, margin)}
     if column:
-        exact = _kinds({pair for pair in breaks if len(pair[0]) in (column, column - 1)})
+        full = {pair for pair in breaks if len(pair[0]) in (column, column - 1)}
+        between_words = _kinds({pair for pair in full if len(pair[0]) == column and _is_between_words(*pair)})
+        if between_words == _kinds(full):
+            return _joined(lines, ragged | full, lambda line, following: _glue_at_space(line, following, column))
         short = _kinds({pair for pair in breaks if len(pair[0]) < column - 1 and _word_did_not_fit(*pair, column)})
-        if exact > short or not ragged:
+        if _kinds(full) - between_words > short or not ragged:
             return _joined(lines, breaks, lambda line, _: _glue_at_column(line, column))
-    if margin and _kinds(ragged) >= 2:
+    if margin and (_kinds(ragged) >= 2 or any(_IN_A_RECORD.match(line) for line, _ in ragged)):
         return _joined(lines, ragged, lambda line, following: _glue_at_space(line, following, margin))
     return lines
 
@@ -79,12 +90,18 @@ def _margin(lines: list[str]) -> int | None:
 
 
 def _word_did_not_fit(line: str, following: str, width: int) -> bool:
-    if following.startswith("  ") or line.rstrip().endswith(_ENDS_A_SENTENCE):
+    if following.startswith("  ") or line.rstrip().endswith(_ENDS_A_SENTENCE) or _WHOLE_FIELD.search(line):
         return False
     if len(line) > width + _WELL_BEYOND and " " in line.strip():
         return False
     # Some programs count the space after the word too.
     return len(line) + 1 + len(following.lstrip().partition(" ")[0]) >= width + (not line.endswith(" "))
+
+
+def _is_between_words(line: str, following: str) -> bool:
+    last, first = line.rpartition(" ")[2], following.partition(" ")[0]
+    ends_a_word = _COMMON_WORDS.fullmatch(last) or (last.endswith((":", ",", ";", "]")) and not last.endswith("::"))
+    return bool(ends_a_word and len(last) > 1 and len(first) > 1 and _COMMON_WORDS.fullmatch(first))
 
 
 def _glue_at_column(line: str, column: int) -> str | None:

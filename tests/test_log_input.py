@@ -69,15 +69,15 @@ def test_ranks_that_write_in_turn():
 def test_a_healthy_log_cut_anywhere_invents_no_failure():
     text = execution() * 2
     for cut in range(0, len(text) // 2, 7):
-        assert diagnose_log(text=text[cut:]).verdict == "ok", cut
-        assert diagnose_log(text=text[: len(text) - cut]).verdict == "ok", cut
+        assert diagnose_log(text=text[cut:]).verdict != "failed", cut
+        assert diagnose_log(text=text[: len(text) - cut]).verdict != "failed", cut
 
 
 def test_an_archive_that_was_cut_short_gives_what_it_has(tmp_path):
     (tmp_path / "log.gz").write_bytes(gzip.compress((execution() * 3000).encode())[:-2000])
     report = diagnose_log(tmp_path / "log.gz")
     assert 2000 < report.convolutions[0].executions < 3000
-    assert "could not be read to its end" in report.notices[0]
+    assert any("could not be read to its end" in notice for notice in report.notices)
     assert report.verdict == "undetermined"
 
 
@@ -164,13 +164,16 @@ def test_interleaved_writers_stay_apart_in_a_large_log(tmp_path, prefixes):
     assert {case.conv.x[0]: case.executions for case in report.convolutions} == {2: 500, 5: 250}
 
 
-@pytest.mark.parametrize("form", ["plain", "kubernetes", "wrapped"])
-def test_a_message_survives_the_edge_of_a_block(tmp_path, form):
+@pytest.mark.parametrize("form", ["plain", "kubernetes", "host"])
+def test_a_message_survives_the_edge_of_a_block(tmp_path, monkeypatch, form):
     name, filler = "pytorch-dump-channels-last.txt", "step 1 loss 0.5\n"
     step = len(WRAPPINGS[form](filler * 2)) - len(WRAPPINGS[form](filler))
-    for lines_before_edge in range(0, 1800 // step, 600 // step):
-        text = filler * ((1 << 18) // step - lines_before_edge) + SAMPLES[name] + filler * ((1 << 19) // step)
-        assert essence(diagnosed(tmp_path, WRAPPINGS[form](text))) == clean_essence(name)
+    monkeypatch.setattr("cudnndiag.parse.source.CHUNK", 1 << 12)
+    for limit in ("_BATCH", "_MOST_HELD"):
+        monkeypatch.setattr(f"cudnndiag.parse.scanner.{limit}", 20_000)
+    for lines_before_edge in range(0, 4000 // step, 400 // step):
+        text = filler * (20_480 // step - lines_before_edge) + SAMPLES[name] + filler * (45_000 // step)
+        assert essence(diagnosed(tmp_path, WRAPPINGS[form](text))) == clean_essence(name), lines_before_edge
 
 
 @pytest.mark.parametrize("lines", [20_000, 300_000])

@@ -25,25 +25,17 @@ def text_of(file):
     return unpack(file.read_bytes()).decode().replace("\r\n", "\n").removesuffix("\n") + "\n"
 
 
-def further_failures():
-    """Damaged archives have no text to append, and a few of these samples are harmless."""
-    for file in sorted((DATA / "failing").glob("*")):
-        if file.name == "expected.json" or file.suffix in (".md", ".gz"):
-            continue
-        if "harmless" not in file.name:
-            yield file
-
-
 HARMLESS = [name for name, expected in EXPECTED.items() if expected["categories"][0] == "noise"]
 FAILING_LOGS = [LOGS / f"{name}.log.xz" for name, expected in NAMED.items() if expected["verdict"] == "failed"]
 FAILING_FILES = [
     *(PASTES / name for name in EXPECTED if name not in HARMLESS),
     *(file for file in FAILING_LOGS if file.exists()),
     *(LOGS / name for name in ("missing-engines-library.log.xz", "no-visible-device.log.xz", "torch-gpu-full.txt")),
-    *further_failures(),
+    *(file for file in sorted((DATA / "failing").glob("*")) if file.name != "expected.json"),
 ]
 FAILING = {file.name: text_of(file) for file in FAILING_FILES} | {text[:9]: text + "\n" for text in SHELL_MESSAGES}
-HEALTHY = {name: text_of(PASTES / name) for name in HARMLESS} | {"execution": execution()}
+# The execution names no version, so that a failure is judged by the rules of its own.
+HEALTHY = {name: text_of(PASTES / name) for name in HARMLESS} | {"execution": execution().replace("v90100", "v0000")}
 
 
 def verdict_of(tmp_path, form, text):

@@ -144,12 +144,13 @@ def _column(tokens: _Row, is_distinct: bool) -> _Column:
 
 
 def _sample(text: str) -> list[str]:
-    """Runs of lines from the start, the middle and the end."""
+    """Runs of lines from the start and the end, and one of each length, which finds a message amid repeated output."""
     lines = [line[:_LONGEST] for line in text.split("\n") if line]
     if len(lines) <= _SAMPLE:
         return lines
-    run, middle = _SAMPLE // 3, (len(lines) - _SAMPLE // 3) // 2
-    return lines[:run] + lines[middle : middle + run] + lines[-run:]
+    run = _SAMPLE // 3
+    by_length = {len(line): line for line in lines[run:-run]}
+    return lines[:run] + list(by_length.values()) + lines[-run:]
 
 
 def _tokens(text: str) -> _Row:
@@ -179,7 +180,7 @@ def _shared_by_most(lines: list[str]) -> list[_Row]:
     shapes = [_NUMBER.sub("0", line) for line in lines]
     voters = list(dict(zip(shapes, lines, strict=True)).values())
     rows = [(line, _possible_prefix(line)) for line in voters]
-    needed = max(_FEWEST_LINES, _MOST_LINES * len(rows))
+    needed = max(2 if len(rows) == 2 else _FEWEST_LINES, _MOST_LINES * len(rows))
     kinds: list[str] = []
     length = words = 0
     while True:
@@ -214,5 +215,10 @@ def _can_end(kinds: list[str], rows: list[tuple[str, _Row]]) -> bool:
     last, length = kinds[-1], len(kinds)
     if last not in ("time", "stream") and (last in _KINDS or last not in _CLOSING_MARKS):
         return False
+    words = [token.text for token in rows[0][1][max(length - 4, 0) : length - 1 : 2]]
+    is_phrase = kinds[-4:] == ["word", "space", "word", ":"] and all(map(str.isalpha, words))
+    is_syslog = kinds[:5] == ["word", "space", "word", "space", "time"] and length == 10
+    if is_phrase and not is_syslog:
+        return False  # such as the loader's `calling init:`
     rests = (line.lstrip(" ")[sum(len(token.text) for token in row[:length]) :] for line, row in rows)
-    return len({_NUMBER.sub("0", rest) for rest in rests}) >= _FEWEST_LINES - 1
+    return len({_NUMBER.sub("0", rest) for rest in rests}) > 1

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from itertools import pairwise
 
 _NARROWEST, _WIDEST = 40, 250
-_USUAL_WIDTHS = (60, 64, 70, 72, 76, 78, 79, 80, 100, 120, 132)
+_USUAL_WIDTHS = (72, 76, 78, 79, 80, 100, 120, 132)
+_WIDEST_MARGIN = 160
+_STARTS_A_SENTENCE = re.compile(r"[A-Z][a-z]{1,20}[ :]|[A-Z]{2,10}[ :]")
 _STARTS_AFRESH = re.compile(
     r" {0,200}(?:[iweIWE]!|\w{1,80}: (?:type|location)=|Time: |Process=|$|Traceback \(most|File \""
     r"|(?:Killed|Aborted|Terminated|Bus error|Segmentation fault|Illegal instruction|Floating point exception)\b"
@@ -42,7 +44,9 @@ def unwrapped(lines: list[str], prefix: re.Pattern[str]) -> list[str]:
         short = _kinds({pair for pair in breaks if len(pair[0]) < column - 1 and _word_did_not_fit(*pair, column)})
         if _kinds(full) - between_words > short or not ragged:
             return _joined(lines, breaks, lambda line, _: _glue_at_column(line, column))
-    if margin and (_kinds(ragged) >= 2 or any(_IN_A_RECORD.match(line) for line, _ in ragged)):
+    # The longest lines of any text look full, so one of them at least must break off in the middle of a sentence.
+    has_evidence = _kinds(ragged) >= 2 and _breaks_a_sentence(ragged)
+    if margin and (has_evidence or any(_IN_A_RECORD.match(line) for line, _ in ragged)):
         return _joined(lines, ragged, lambda line, following: _glue_at_space(line, following, margin))
     return lines
 
@@ -69,12 +73,18 @@ def _kinds(breaks: set[_Break]) -> int:
     return len({_shape(line) for line, _ in breaks})
 
 
+def _breaks_a_sentence(breaks: set[_Break]) -> bool:
+    return any(not _STARTS_A_SENTENCE.match(following) for _, following in breaks)
+
+
 def _column(breaks: set[_Break], widths: list[int]) -> int | None:
     """The column of a hard wrap: many of the longest lines are equally long."""
     best, most = None, 0
     for width in widths:
-        full = _kinds({pair for pair in breaks if len(pair[0]) == width})
-        needed = (1 if width in _USUAL_WIDTHS else 2) + (width != widths[0] and width not in _USUAL_WIDTHS)
+        pairs = {pair for pair in breaks if len(pair[0]) == width}
+        full, needed = _kinds(pairs), 2 if width == widths[0] else 3
+        if width in _USUAL_WIDTHS:
+            needed = 1 if _breaks_a_sentence(pairs) else 2
         if full >= needed and full > most:
             best, most = width, full
     return best
@@ -86,13 +96,15 @@ def _margin(lines: list[str]) -> int | None:
     outliers = 1 + len(lengths) // 100
     gaps = [rank for rank, pair in enumerate(pairwise(lengths[: outliers + 1]), 1) if pair[0] > pair[1] + _WELL_BEYOND]
     margin = lengths[max(gaps, default=0)] if lengths else 0
-    return margin if _NARROWEST <= margin <= _WIDEST else None
+    return margin if _NARROWEST <= margin <= _WIDEST_MARGIN else None
 
 
 def _word_did_not_fit(line: str, following: str, width: int) -> bool:
-    if following.startswith("  ") or line.rstrip().endswith(_ENDS_A_SENTENCE) or _WHOLE_FIELD.search(line):
+    ends_a_message = line.rstrip().endswith(_ENDS_A_SENTENCE) and "; Reason:" not in line
+    if following.startswith("  ") or ends_a_message or _WHOLE_FIELD.search(line):
         return False
-    if len(line) > width + _WELL_BEYOND and " " in line.strip():
+    is_outlier = len(line) > width + _WELL_BEYOND and " " in line.strip()
+    if is_outlier and (len(line) > width + 3 * _WELL_BEYOND or _STARTS_A_SENTENCE.match(following)):
         return False
     # Some programs count the space after the word too.
     return len(line) + 1 + len(following.lstrip().partition(" ")[0]) >= width + (not line.endswith(" "))

@@ -168,7 +168,10 @@ def test_conda_reinstalls_the_build_that_owns_the_files(env, tmp_path):
         package = {"name": name, "version": "9.5.0.1", "build": "h1_0", "channel": "conda-forge", "files": files}
         write_files(tmp_path / "conda/conda-meta", {f"{name}-9.5.0.1-h1_0.json": json.dumps(package).encode()})
     (command,) = commands_of(examine(env, cudnn=folder)[0])
-    assert shlex.split(command)[-3:] == ["-c", "conda-forge", "libcudnn=9.5.0.1=h1_0"]
+    _, download, install, _ = map(shlex.split, command.split(" && "))
+    assert "--download-only" in download
+    for cache, *_, channel, build in (download, install):
+        assert (cache, channel, build) == ("CONDA_PKGS_DIRS=$fetched", "conda-forge", "libcudnn=9.5.0.1=h1_0")
 
 
 def test_only_the_offending_entries_leave_a_variable(env, tmp_path, monkeypatch):

@@ -73,11 +73,21 @@ def conda_reinstall(prefix: Path, file_name: str) -> str | None:
             package = json.loads(record.read_bytes())
             if any(file.endswith(f"/{file_name}") for file in package["files"]):
                 channel = package.get("channel", "").removesuffix(f"/{package.get('subdir')}")
-                program = next(filter(shutil.which, _CONDA_PROGRAMS), "conda")
                 build = f"{package['name']}={package['version']}={package['build']}"
-                words = shlex.join(["-c", channel, build] if channel else [build])
-                return f"{program} install --force-reinstall -p {shell_path(prefix)} {words}"
+                return _conda_afresh(prefix, shlex.join(["-c", channel, build] if channel else [build]))
     return None
+
+
+def _conda_afresh(prefix: Path, package: str) -> str:
+    """With a cache of its own, since the usual one shares an environment's damage through hard links.
+
+    The download is a step of its own: micromamba's --force-reinstall removes a package that is not in the cache.
+    """
+    conda = f'CONDA_PKGS_DIRS="$fetched" {next(filter(shutil.which, _CONDA_PROGRAMS), "conda")}'
+    return _staged(
+        f'{conda} create -y --download-only --no-deps -p "$fetched/env" {package}',
+        f"{conda} install -y --force-reinstall --no-deps --copy -p {shell_path(prefix)} {package}",
+    )
 
 
 def system_reinstall(file: Path) -> str | None:

@@ -1,5 +1,6 @@
 """What a library's file says without being loaded. Loading one that was cut short can crash the process."""
 
+import functools
 import mmap
 import os
 import re
@@ -97,6 +98,16 @@ def _folders(texts: list[str], file: Path) -> tuple[Path, ...]:
 
 def stamped_version(file: Path) -> str | None:
     """cuDNN's first sub-library holds its version as text."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return _stamp_in(file, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=64)
+def _stamp_in(file: Path, state: tuple[int, ...]) -> str | None:
+    """The search may cover a hundred megabytes, so its result is kept for as long as the file's `state` lasts."""
     try:
         with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
             start = content.find(b"cudnn_version_")

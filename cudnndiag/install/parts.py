@@ -85,10 +85,17 @@ def steered_parts(copy: Copy, python: Interpreter) -> list[Path]:
     worker = python._replace(program=Path(sys.executable).resolve())
     if copy.source == "--cudnn" or (plain, worker) == (copy, python):
         return []
+    searches = [linker.search_order(copy.library, _ancestors(*each)) for each in ((copy, python), (plain, worker))]
+    if all(_first_with_parts(copy, folders) == copy.folder.resolve() for folders in searches):
+        return []  # the usual case, told without reading the large files
     programs = loaded_parts(copy, python)
     if programs == loaded_parts(plain, worker):
         return []
     return [file for file in programs.values() if file]
+
+
+def _first_with_parts(copy: Copy, folders: Sequence[Path]) -> Path | None:
+    return next((folder.resolve() for folder in folders if locate.sub_libraries(copy, folder)), None)
 
 
 def _ancestors(copy: Copy, python: Interpreter) -> list[Path]:

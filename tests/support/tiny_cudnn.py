@@ -10,7 +10,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-import pip
+import pytest
 
 FRONT_PARTS = ("graph", "ops", "cnn", "adv")
 ENGINE_PARTS = ("heuristic", "engines_precompiled", "engines_runtime_compiled")
@@ -97,7 +97,8 @@ class TinyEnvironment:
         self.python, self.index = folder / "bin/python", index
         (self.site,) = folder.glob("lib/python*/site-packages")
         self.cudnn = self.site / "nvidia/cudnn/lib"
-        (self.site / "pip").symlink_to(Path(pip.__file__).parent)
+        if index:
+            (self.site / "pip").symlink_to(Path(pytest.importorskip("pip").__file__).parent)
 
     def unpack(self, *stems, into=None):
         for stem in stems:

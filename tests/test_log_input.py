@@ -30,9 +30,11 @@ from tests.test_log import LOGS, PASTES, execution, log_text
 
 SAMPLES = {file.name: file.read_bytes().decode().replace("\r\n", "\n") for file in sorted(PASTES.glob("*.txt"))}
 SAMPLES |= {name: log_text(name) for name in ("workspace-too-small", "channel-mismatch", "missing-engines-library")}
+SAMPLES["scale"] = log_text("scale-double-for-f32")
 SAMPLES["frontend"] = (LOGS / "torch-frontend-log.txt").read_text()
 # These are wrapped or prefixed already, in a way that the change would make ambiguous.
 AMBIGUOUS = {("wrapper-hard-wrap-xla-alloc.txt", "blank lines"), ("wrapper-hard-wrap-xla-alloc.txt", "no indentation")}
+AMBIGUOUS.add(("wrapper-progress-bar-loader.txt", "kubectl, then wrapped"))  # its carriage returns count as columns
 
 
 def essence(report):

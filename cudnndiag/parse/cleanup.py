@@ -1,6 +1,7 @@
 """Undoes what terminals, CI systems, editors and bug trackers do to text."""
 
 import re
+from collections.abc import Callable
 
 from cudnndiag.parse.wraps import unwrapped
 
@@ -43,12 +44,12 @@ def plain(text: str) -> str:
     return text
 
 
-def whole_lines(text: str) -> list[str]:
+def whole_lines(text: str, has_prefix: Callable[[str], object] = _PREFIX.match) -> list[str]:
     """The lines of a plain text as they were before it was wrapped."""
     lines = text.split("\n")
     if all(line.endswith(" ") for line in lines if line):
         lines = [line[:-1] for line in lines]
-    return unwrapped(lines, _PREFIX)
+    return unwrapped(lines, has_prefix)
 
 
 def lines_of(text: str) -> list[str]:
@@ -61,7 +62,7 @@ def lines_of(text: str) -> list[str]:
     bare = [line for own in by_writer.values() for line in own]
     # Text can be wrapped before it is quoted, or after.
     if bare != lines and len(lines) > text.count("\n"):
-        bare = unwrapped(bare, _PREFIX)
+        bare = unwrapped(bare, _PREFIX.match)
     return [line.rstrip() for line in bare]
 
 

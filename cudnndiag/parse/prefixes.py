@@ -38,6 +38,7 @@ _LINE_START = re.compile(
 _NUMBER = re.compile(r"0x[0-9a-f]{1,16}|\d{1,20}")
 _CLOSING_MARKS = "]|:>)-\u2502\u00bb"
 _LONGEST = 300
+_LONGEST_PASTE = 1 << 16
 _SAMPLE = 300  # lines
 _FEWEST_LINES = 3
 _MOST_LINES = 0.6  # the share of lines that must have a prefix
@@ -69,9 +70,10 @@ class Prefixes:
         """Each writer's lines without the prefix. A line that lacks it goes with the line before it."""
         if self._prefix and self._writer is not None and (bare := self._prefix.stripped(text, self._writer)):
             return {self._writer: bare}
-        if self._adopt(_sample(text)) < 1:
+        fit = self._adopt(_sample(text))
+        if fit < 1 and (self._prefix or len(text) < _LONGEST_PASTE):
             # Lines that were wrapped after they got their prefix must be joined while they still have their length.
-            text = "\n".join(whole_lines(text)) if self._prefix else text
+            text = "\n".join(whole_lines(text, self._prefix.starts) if self._prefix else whole_lines(text))
             self._adopt(_sample(text))
         return self._split(self._prefix, text) if self._prefix else None
 
@@ -115,8 +117,11 @@ class _Prefix:
         self._end = r"(?: |(?=\n)|\Z)" if is_spaced else ""
         self.pattern = re.compile(proper.pattern + self._end)
 
+    def starts(self, line: str) -> bool:
+        return bool(self.pattern.match("\n" + line))
+
     def fit(self, lines: list[str]) -> float:
-        return sum(bool(self.pattern.match("\n" + line)) for line in lines) / max(len(lines), 1)
+        return sum(map(self.starts, lines)) / max(len(lines), 1)
 
     def stripped(self, text: str, writer: tuple[str, ...]) -> str | None:
         """The text without its prefixes if that writer wrote every line, which takes one substitution."""

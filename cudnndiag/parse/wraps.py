@@ -27,14 +27,13 @@ _WELL_BEYOND = 8  # a line that is longer than all others by this much was not w
 _Break = tuple[str, str]  # a line, and the next one
 
 
-def unwrapped(lines: list[str], prefix: re.Pattern[str]) -> list[str]:
-    """A line that starts with `prefix` continues no other."""
-    widths = _possible_widths(lines)
-    if not widths:
+def unwrapped(lines: list[str], has_prefix: Callable[[str], object]) -> list[str]:
+    """A line that has a prefix continues no other."""
+    widths, margin = _possible_widths(lines), _margin(lines)
+    if not widths and not margin:
         return lines
-    breaks = {pair for pair in set(pairwise(lines)) if _may_be_a_wrap(*pair, prefix)}
+    breaks = {pair for pair in set(pairwise(lines)) if _may_be_a_wrap(*pair, has_prefix)}
     column = _column(breaks, widths)
-    margin = _margin(lines)
     ragged = {pair for pair in breaks if margin and _word_did_not_fit(*pair, margin)}
     if column:
         full = {pair for pair in breaks if len(pair[0]) in (column, column - 1)}
@@ -57,8 +56,8 @@ def _possible_widths(lines: list[str]) -> list[int]:
     return [width for width in dict.fromkeys(longest) if _NARROWEST <= width <= _WIDEST]
 
 
-def _may_be_a_wrap(line: str, following: str, prefix: re.Pattern[str]) -> bool:
-    if not line or _STARTS_AFRESH.match(following) or prefix.match(following):
+def _may_be_a_wrap(line: str, following: str, has_prefix: Callable[[str], object]) -> bool:
+    if not line or _STARTS_AFRESH.match(following) or has_prefix(following):
         return False
     # The rows of a table, or of a progress bar, are equally long too.
     return len(line) != len(following) or _shape(line)[:12] != _shape(following)[:12]

@@ -148,6 +148,7 @@ WRAPPINGS = {
     "wrapped": hard_wrapped(80),
     "wrapped at 100": hard_wrapped(100),
     "wrapped, with one long line": lambda text: QUESTION + hard_wrapped(80)(text),
+    "kubectl, then wrapped": lambda text: hard_wrapped(120)(prefixed("[pod/a/main] ")(text).decode()),
     "wrapped at spaces": word_wrapped(80),
     "wrapped at spaces, at 100": word_wrapped(100),
 }

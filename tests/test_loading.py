@@ -11,6 +11,7 @@ import pytest
 from cudnndiag import Settings
 from cudnndiag.install import locate, parts
 from cudnndiag.install.survey import Survey
+from cudnndiag.probe.doctor import examine_installation
 from cudnndiag.probe.session import worker_settings
 from cudnndiag.rules import machine
 from tests.support import codes, report_of, without_driver
@@ -128,6 +129,18 @@ def test_the_tensor_ir_engines(env, tmp_path, monkeypatch, version, stray, found
     python = locate.interpreter(str(env.python))
     loaded = parts.loaded_parts(locate.default_copy(python), python)
     assert loaded.get(parts.TENSOR_IR, "unsought") == (file if found == "stray" else found)
+
+
+@without_driver
+@pytest.mark.parametrize(
+    ("source", "severity"), [("", "error"), ("extern int absent; int *used = &absent;", "warning")]
+)
+def test_a_stray_part_that_was_never_shipped_is_an_error_only_if_it_loads(env, tmp_path, monkeypatch, source, severity):
+    write_files(env.cudnn, cudnn_files("9.20.0"))
+    stray = write_files(tmp_path / "stray", {"libcudnn_engines_tensor_ir.so.9": library(source)})
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stray))
+    report = examine_installation(Settings(python=str(env.python)), False, None, None)
+    assert [each.severity for each in report.findings if each.code == "mixed-installation"] == [severity]
 
 
 def test_a_graph_library_that_only_ops_would_find_is_a_warning(env, tmp_path, monkeypatch):

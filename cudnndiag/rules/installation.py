@@ -56,6 +56,9 @@ def _from_elsewhere(survey: Survey, inventory: Inventory, other: Path, reinstall
         never_shipped = lacking & {survey.file_name(TENSOR_IR)}
     else:
         never_shipped = set()
+    if never_shipped == files.keys() and all(part.error for part in inventory.parts if part.name in files):
+        finding.severity = "warning"
+        finding.details.append("It does not load there, and this cuDNN goes on without it.")
     searched = other.resolve() in [entry.resolve() for entry in linker.search_path()]
     if any(Path(entry).absolute() in files.values() for entry in linker.preloaded()):
         finding.fixes.append(repairs.without_folder(other, "LD_PRELOAD"))

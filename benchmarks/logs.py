@@ -28,7 +28,7 @@ PROGRAMS = {
     "torch-resnet18-level2": ("undetermined", None, 0),
     "torch-resnet50-40-steps": ("ok", None, 68),
     "torch-wrong-engine-70": ("ok", None, 1),
-    "two-processes-one-file": ("ok", None, None),
+    "two-processes-one-file": ("undetermined", None, None),
 }
 
 

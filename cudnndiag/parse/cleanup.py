@@ -28,6 +28,9 @@ _PREFIX = re.compile(
     r"|[IWEF]\d{4} [\d:.]{8,20} +\d+ [\w./]{1,100}:\d+\]) ?"
 )
 _MOST_PREFIXES = 12
+_ERROR_LEVELS = ("ERROR", "CRITICAL", "FATAL", "E0", "E1", "F0", "F1")
+_ERROR_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL|[EF][01]\d{3} [\d:.]{8})")
+_OF_A_RECORD = re.compile(r"\b[iweIWE]!|CuDNN \(v|: type=")
 
 
 def plain(text: str) -> str:
@@ -74,3 +77,10 @@ def _without_prefixes(line: str) -> tuple[str | None, str]:
             break
         writer, position = prefix[1] or writer, prefix.end()
     return writer, line[position:]
+
+
+def lines_logged_as_errors(text: str) -> str:
+    if not any(level in text for level in _ERROR_LEVELS) or not _ERROR_LEVEL.search(text):
+        return ""
+    lines = whole_lines(plain(text))
+    return "\n".join(line for line in lines if _ERROR_LEVEL.search(line, 0, 200) and not _OF_A_RECORD.search(line))

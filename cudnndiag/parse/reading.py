@@ -8,7 +8,7 @@ from cudnndiag.model.words import listing, plural
 from cudnndiag.parse.cudnn_log import LogReader
 from cudnndiag.parse.json_text import Document
 from cudnndiag.parse.observed import Observed
-from cudnndiag.parse.pastes import PasteReader
+from cudnndiag.parse.pastes import PasteReader, alarms
 from cudnndiag.parse.scanner import Piece, Scanner
 from cudnndiag.parse.source import Reader, sources
 
@@ -36,6 +36,8 @@ class Stream:
 
     def _take(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
+            if piece.logged_as_error:
+                alarms.read(piece.logged_as_error, self._observed)
             if piece.dropped:
                 self._observed.dropped += piece.dropped
                 self._observed.lose(f"Some records of {self._label} could not be read.")

@@ -10,7 +10,7 @@ from itertools import count
 from typing import NamedTuple
 
 from cudnndiag.model.errors import InputError
-from cudnndiag.parse.cleanup import lines_of, plain
+from cudnndiag.parse.cleanup import lines_logged_as_errors, lines_of, plain
 from cudnndiag.parse.json_text import Entries, unescaped
 from cudnndiag.parse.limits import LONGEST_LINE, MOST_WRITERS
 from cudnndiag.parse.prefixes import Prefixes
@@ -37,6 +37,7 @@ class Piece(NamedTuple):
     other: str
     dropped: int = 0  # records that two writers had mixed up
     writer: int = 0
+    logged_as_error: str = ""  # lines whose level stands in a prefix, which is stripped
 
 
 class Scanner:
@@ -81,6 +82,8 @@ class Scanner:
         if not self._inner and _is_clean_log(text):
             yield Piece(text, "", writer=self._writer)
             return
+        if self._depth == 0 or not self._inner:
+            yield Piece("", "", writer=self._writer, logged_as_error=lines_logged_as_errors(text))
         shares = self._shares(text) if self._depth < _MOST_LAYERS else None
         if shares is None and not self._inner:
             yield self._sorted_out(lines_of(_worth_reading(plain(text))))

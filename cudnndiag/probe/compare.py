@@ -5,6 +5,7 @@ from dataclasses import replace
 from cudnndiag.model.evidence import FAULTS, Attempt, Case
 from cudnndiag.model.finding import Finding, Fix, merged
 from cudnndiag.model.report import Report, worst
+from cudnndiag.model.verdict import conclude
 
 _WORDS = {"wrong": "wrong", "crashed": "crashes", "timeout": "hangs", "refused": "refused", "skipped": "not run"}
 
@@ -61,9 +62,11 @@ def side_by_side(reports: list[Report]) -> Report:
         cases.append(
             replace(leading, attempts=attempts, verdict=verdict, executions=sum(case.executions for case in versions))
         )
-    return replace(
+    # Each version must earn its own ok.
+    unearned = [f"cuDNN {each.environment.cudnn_version}: {each.summary}" for each in reports if each.verdict != "ok"]
+    joined = replace(
         reports[0],
-        verdict=worst(report.verdict for report in reports),
+        basis=replace(reports[0].basis, gaps=unearned),
         summary="; ".join(
             f"cuDNN {each.environment.cudnn_version or '(unusable)'}: {each.summary}" for each in reports
         ),
@@ -73,3 +76,4 @@ def side_by_side(reports: list[Report]) -> Report:
         other_environments=[report.environment for report in reports[1:]],
         interrupted=any(report.interrupted for report in reports),
     )
+    return conclude(joined)

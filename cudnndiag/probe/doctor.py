@@ -11,8 +11,9 @@ from cudnndiag.model.describe import describe
 from cudnndiag.model.evidence import Case
 from cudnndiag.model.files import replacing
 from cudnndiag.model.finding import Finding, merged
-from cudnndiag.model.report import Report, worst
+from cudnndiag.model.report import Report
 from cudnndiag.model.settings import Settings
+from cudnndiag.model.verdict import conclude
 from cudnndiag.model.words import plural
 from cudnndiag.probe.examine import report_on
 from cudnndiag.probe.installation import FOLLOW_ONS, Examination
@@ -81,7 +82,7 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
         examination.check("environment variables", machine.variables)
         examination.check("known faults", lambda: machine.known_faults(environment))
         examination.name_holders(examination.findings)
-        report = report_on(session, cases, [], "ok") if cases else Report("undetermined", "rules", "")
+        report = report_on(session, cases, []) if cases else Report("undetermined", "rules", "")
         environment.libraries = session.environment.libraries
         report.environment = environment
         session.save_trace(save_log)
@@ -103,21 +104,14 @@ def _save_device(session: Session, path: str, report: Report) -> None:
         else "cuDNN is not running on a GPU here"
     )
     report.notices.append(f"{path} was not written: {why}.")
-    report.verdict = worst([report.verdict, "undetermined"])
+    report.basis.gaps.append(report.notices[-1])
 
 
 def _concluded(report: Report, examination: Examination, others: list[Survey], on_gpu: bool) -> Report:
     report.findings = merged(examination.findings)
     errors = [finding for finding in report.findings if finding.severity == "error"]
     crashed = any(finding.code == "tool-fault" for finding in report.findings)
-    report.verdict = worst(
-        [
-            report.verdict,
-            *(case.verdict for case in report.convolutions),
-            *["undetermined"] * crashed,
-            *["failed"] * bool(errors),
-        ]
-    )
+    conclude(report)
     if errors:
         report.summary = errors[0].message + (f", and {plural(len(errors) - 1, 'more error')}" if errors[1:] else "")
     elif report.verdict == "ok":

@@ -58,7 +58,7 @@ def _lacks_engines(session: Session) -> bool:
     return set() < engine_parts_in(session.environment.libraries) < ENGINE_PARTS
 
 
-def report_on(session: Session, cases: list[Case], findings: list[Finding], verdict: str = "undetermined") -> Report:
+def report_on(session: Session, cases: list[Case], findings: list[Finding]) -> Report:
     """Adds what the session knows: the kind of evidence, its limits, and a broken environment."""
     environment = session.environment
     for case in cases:
@@ -66,7 +66,7 @@ def report_on(session: Session, cases: list[Case], findings: list[Finding], verd
             case.command = command_of([case.conv], session.settings.words())
     by_cudnn = any(attempt.by != "rules" for case in cases for attempt in case.attempts)
     evidence = "executed" if session.on_gpu else "predicted" if by_cudnn else "rules"
-    report = Report(verdict, evidence, "", environment, cases, findings)
+    report = Report("undetermined", evidence, "", environment, cases, findings)
     report.basis.target_named = session.settings.target is not None
     if session.failure:
         report.summary = "nothing could be run, for a reason outside the convolution"

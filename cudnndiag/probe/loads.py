@@ -1,11 +1,11 @@
 """Loads an installation's libraries in a child, one at a time, and keeps what each one said."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from cudnndiag.probe.child import Child, Event
+from cudnndiag.probe.scratch import scratch_folder
 from cudnndiag.probe.worker import LEAST_START_SECONDS
 
 
@@ -35,8 +35,8 @@ class Loader:
 
 @contextmanager
 def loader(timeout: float) -> Iterator[Loader]:
-    with tempfile.TemporaryDirectory(prefix="cudnndiag-") as folder:
-        opened = Loader(Path(folder), timeout)
+    with scratch_folder() as folder:
+        opened = Loader(folder, timeout)
         try:
             yield opened
         finally:

@@ -14,6 +14,7 @@ from typing import BinaryIO
 from cudnndiag.install import locate
 from cudnndiag.model.report import Progress, Report
 from cudnndiag.model.settings import Settings
+from cudnndiag.model.verdict import conclude
 from cudnndiag.parse.observed import Observed
 from cudnndiag.probe.child import logging_variables, signal_name
 from cudnndiag.probe.examine import blamed
@@ -151,5 +152,6 @@ def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, pro
             leading, report.findings = report.findings[:1], blamed(report.findings, session, of_program=True)
             if report.verdict == "failed" and report.findings[:1] != leading:
                 report.summary = report.findings[0].message
+            conclude(report)
     add_next_steps(report)
     return report

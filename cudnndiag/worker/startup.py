@@ -47,6 +47,8 @@ def start(settings: Event, facts: Event, lifetime: ExitStack, emit: Callable[[Ev
             described = Backend(cudnn, lifetime).described_device(settings["target"])
     except RefusalError as refusal:
         raise StartupError("handle" if gpu else "target", refusal.reason or "", refusal.status, refusal.call) from None
+    except AttributeError as error:  # the library lacks a function of its version
+        raise StartupError("library", str(error)) from None
     except OutOfMemoryError:
         raise StartupError("memory", "CUDA_ERROR_OUT_OF_MEMORY") from None
     finally:

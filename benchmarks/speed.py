@@ -14,9 +14,9 @@ from pathlib import Path
 
 import cudnndiag
 from benchmarks import truth
+from cudnndiag.core.suite import Layer, suite_text
+from cudnndiag.driver.random_cases import draw
 from cudnndiag.install import locate
-from cudnndiag.model.draw import draw
-from cudnndiag.model.suite import Layer, suite_text
 
 HERE = Path(__file__).parent
 TOOL = [sys.executable, "-m", "cudnndiag"]

@@ -14,11 +14,12 @@ from functools import partial
 from pathlib import Path
 
 import cudnndiag
-from cudnndiag.model.algorithms import MATH_TYPES
-from cudnndiag.model.command import command_of
-from cudnndiag.model.evidence import FAULTS
-from cudnndiag.probe.session import Session, Settings
-from cudnndiag.rules import predict
+from cudnndiag.core.command import command_of
+from cudnndiag.core.evidence import FAULTS
+from cudnndiag.core.settings import Settings
+from cudnndiag.driver.session import Session
+from cudnndiag.ops.conv.names import MATH_TYPES
+from cudnndiag.ops.conv.rules import predict
 from cudnndiag.rules.diagnose import diagnose
 
 RENAMED = {

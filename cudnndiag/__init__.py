@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cudnndiag.api import check, convolution, diagnose, diagnose_log
-    from cudnndiag.model.conv import Conv
-    from cudnndiag.model.errors import InputError
-    from cudnndiag.model.evidence import Attempt, Case
-    from cudnndiag.model.finding import Finding, Fix
-    from cudnndiag.model.report import Report
-    from cudnndiag.model.settings import Settings
+    from cudnndiag.core.errors import InputError
+    from cudnndiag.core.evidence import Attempt, Case
+    from cudnndiag.core.finding import Finding, Fix
+    from cudnndiag.core.report import Report
+    from cudnndiag.core.settings import Settings
+    from cudnndiag.ops.conv.conv import Conv
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,14 +29,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Attempt": "model.evidence",
-    "Case": "model.evidence",
-    "Conv": "model.conv",
-    "Finding": "model.finding",
-    "Fix": "model.finding",
-    "InputError": "model.errors",
-    "Report": "model.report",
-    "Settings": "model.settings",
+    "Attempt": "core.evidence",
+    "Case": "core.evidence",
+    "Conv": "ops.conv.conv",
+    "Finding": "core.finding",
+    "Fix": "core.finding",
+    "InputError": "core.errors",
+    "Report": "core.report",
+    "Settings": "core.settings",
 }
 
 

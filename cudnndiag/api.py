@@ -9,15 +9,17 @@ from importlib import import_module
 from itertools import chain
 from os import PathLike, fspath
 
-from cudnndiag.model.command import command_of
-from cudnndiag.model.conv import Conv
-from cudnndiag.model.describe import describe
-from cudnndiag.model.destinations import inputs_of_settings
-from cudnndiag.model.errors import InputError
-from cudnndiag.model.report import Progress, Report, no_progress
-from cudnndiag.model.resources import table
-from cudnndiag.model.settings import Settings, as_list, words_of
-from cudnndiag.probe.saving import with_saved_log
+from cudnndiag.commands.destinations import inputs_of_settings
+from cudnndiag.commands.saving import with_saved_log
+from cudnndiag.core.command import command_of
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.registry import operation_of
+from cudnndiag.core.report import Progress, Report, no_progress
+from cudnndiag.core.resources import table
+from cudnndiag.core.settings import Settings, as_list, words_of
+from cudnndiag.core.subjects import Problem
+from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.ops.conv.describe import describe
 
 File = str | PathLike[str]
 
@@ -32,7 +34,7 @@ def convolution(**options: object) -> list[Conv]:
 
 
 def diagnose(
-    convs: Conv | Sequence[Conv],
+    convs: Problem | Sequence[Problem],
     settings: Settings | Sequence[Settings] | None = None,
     *,
     every: bool = False,
@@ -46,12 +48,12 @@ def diagnose(
     Several `settings` are compared side by side. `every` tries all algorithms and engines. `minimize` is the time in
     seconds for shrinking a failure. `repro` is "c" or "torch", and puts a program on the case that matters most.
     """
-    from cudnndiag.probe.session import Session
+    from cudnndiag.driver.session import Session
 
-    passes = [convs] if isinstance(convs, Conv) else list(convs)
+    passes = [convs] if isinstance(convs, Problem) else list(convs)
     if not passes:
-        raise InputError("there is no convolution to diagnose.")
-    if every and any(conv.pinned is not None for conv in passes):
+        raise InputError("there is nothing to diagnose.")
+    if every and any(problem.pinned is not None for problem in passes):
         raise InputError("--all tries every algorithm and engine, so it cannot go with --algo or --engine.")
     if repro not in (None, "c", "torch"):
         raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
@@ -60,20 +62,22 @@ def diagnose(
         with ExitStack() as cleanup:
             sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
             # All this is loaded now, while the children start.
-            from cudnndiag.probe.compare import side_by_side
-            from cudnndiag.probe.examine import examine
+            from cudnndiag.driver.compare import side_by_side
+            from cudnndiag.driver.examine import examine
 
             table("known_faults")
+            operation_of(passes[0])
             import_module("cudnndiag.render.as_text")
             reports = [examine(session, passes, every, log, session is not sessions[0]) for session in sessions]
             report = side_by_side(reports)
             if minimize:
-                from cudnndiag.probe.minimize import add_smallest
+                from cudnndiag.driver.minimize import add_smallest
 
                 add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
         report.command = command_of(passes, ["--all"] * every + words_of(as_list(settings)))
+        report.of_one_layer = len({operation_of(each).outline(each) for each in passes}) == 1
         if repro:
-            from cudnndiag.render.repro import add_repro
+            from cudnndiag.commands.repro import add_repro
 
             add_repro(report, repro)
         return report
@@ -92,7 +96,7 @@ def diagnose_log(
 
     With `replay`, the convolutions found are run and verified. Raises `InputError` where nothing is recognised.
     """
-    from cudnndiag.parse.reading import read_paths, read_text
+    from cudnndiag.logs.reading import read_paths, read_text
     from cudnndiag.rules.logged import report_of
     from cudnndiag.rules.next_steps import add_next_steps
 
@@ -105,8 +109,8 @@ def diagnose_log(
             read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress)
         )
         if replay:
-            from cudnndiag.probe.replay import replay as run_again
-            from cudnndiag.probe.session import Session
+            from cudnndiag.driver.replay import replay as run_again
+            from cudnndiag.driver.session import Session
 
             with Session(settings) as session:
                 run_again(report, session, progress)
@@ -130,11 +134,11 @@ def check(
 
     With `baseline`, an earlier JSON report, only what got worse fails.
     """
-    from cudnndiag.model.command import shell_path
-    from cudnndiag.model.suite import load_suite
-    from cudnndiag.probe.check import run_suite
-    from cudnndiag.probe.compare import side_by_side
-    from cudnndiag.probe.session import Session
+    from cudnndiag.commands.check import run_suite
+    from cudnndiag.core.suite import load_suite
+    from cudnndiag.core.words import shell_path
+    from cudnndiag.driver.compare import side_by_side
+    from cudnndiag.driver.session import Session
     from cudnndiag.rules.baseline import Baseline
 
     def work(log: str | None) -> Report:

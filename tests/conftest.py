@@ -3,8 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+from cudnndiag.core.settings import Settings
+from cudnndiag.driver.session import Session
 from cudnndiag.install import locate
-from cudnndiag.probe.session import Session, Settings
 from tests.support import has_driver, recording
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -47,8 +48,8 @@ def older_cudnn():
 def machine(request, monkeypatch):
     """A GPU, or its recorded answers. Gives a function for the settings of the older cuDNN."""
     if request.param == "recorded":
-        monkeypatch.setattr("cudnndiag.probe.session.Worker", recording.ReplayingWorker)
+        monkeypatch.setattr("cudnndiag.driver.session.Worker", recording.ReplayingWorker)
         return lambda: Settings(cudnn=str(locate.default_copy(locate.interpreter(None)).folder))
     if folder := os.environ.get("CUDNNDIAG_RECORD"):
-        monkeypatch.setattr("cudnndiag.probe.session.Worker", recording.recorder(folder))
+        monkeypatch.setattr("cudnndiag.driver.session.Worker", recording.recorder(folder))
     return lambda: Settings(cudnn=request.getfixturevalue("older_cudnn"))

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 
 from cudnndiag import InputError, Settings, check
-from cudnndiag.model.draw import draw
-from cudnndiag.model.suite import Layer, load_suite, parse_suite, suite_text
+from cudnndiag.core.suite import Layer, load_suite, parse_suite, suite_text
+from cudnndiag.driver.random_cases import draw
 from tests.support import COMMAND, ENVIRONMENT, codes, convs_of, report_of, run, without_driver
 from tests.support.installations import other_cudnn
 from tests.support.strategies import small_convs

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from cudnndiag.model import algorithms, status
-from cudnndiag.model.dtypes import DTYPES
+from cudnndiag.core import engines, status
+from cudnndiag.core.dtypes import DTYPES
+from cudnndiag.ops.conv.device.legacy_api import Performance
 from cudnndiag.worker.constants import HEADER_PREFIXES
-from cudnndiag.worker.legacy import Performance
 from tests.support.c_programs import cudnn_folder
 
 
@@ -43,14 +43,14 @@ def test_statuses(values):
 
 
 def test_algorithms_and_knobs(values):
-    tables = {algorithms.ALGORITHM_PREFIXES[pass_]: names for pass_, names in algorithms.ALGORITHMS.items()}
+    tables = {engines.ALGORITHM_PREFIXES[pass_]: names for pass_, names in engines.ALGORITHMS.items()}
     assert all(values[f"{prefix}COUNT"] == len(names) for prefix, names in tables.items())
-    for prefix, names in (tables | {algorithms.KNOB_PREFIX: algorithms.KNOBS}).items():
+    for prefix, names in (tables | {engines.KNOB_PREFIX: engines.KNOBS}).items():
         assert [values[prefix + name] for name in names] == list(range(len(names)))
 
 
 def test_names_that_are_printed(values):
-    printed = [*algorithms.MATH_TYPES.values(), *algorithms.MODES.values(), *(each.cudnn for each in DTYPES.values())]
+    printed = [*engines.MATH_TYPES.values(), *engines.MODES.values(), *(each.cudnn for each in DTYPES.values())]
     assert set(printed) <= values.keys()
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from cudnndiag import InputError, Settings, diagnose
-from cudnndiag.model.resources import DATA as PACKAGE_DATA
-from cudnndiag.model.simplify import elements
-from cudnndiag.probe.examine import examine
+from cudnndiag.core.resources import DATA as PACKAGE_DATA
+from cudnndiag.driver.examine import examine
+from cudnndiag.ops.conv.simplify import elements
 from tests.support import DATA, codes, convs_of, report_of, run, without_driver
 
 NAMED = json.loads((DATA / "named.json").read_text())
@@ -91,13 +91,13 @@ def test_fixes_that_keep_the_result_come_first(h200):
 
 
 def test_cudnn_outranks_the_rules(h200, monkeypatch):
-    monkeypatch.setitem(pytest.importorskip("cudnndiag.rules.dtype")._COMPUTE_TYPES, "f32", ("f64",))
+    monkeypatch.setitem(pytest.importorskip("cudnndiag.ops.conv.rules.dtype")._COMPUTE_TYPES, "f32", ("f64",))
     report = examine(h200, convs_of("--shape 2,8,9,9 --api graph"))
     assert (report.verdict, report.findings) == ("ok", [])
 
 
 def test_a_refusal_that_no_rule_explains_is_narrowed_down(h200, monkeypatch):
-    monkeypatch.setattr("cudnndiag.rules.dtype.unsupported", lambda *arguments: [])
+    monkeypatch.setattr("cudnndiag.ops.conv.rules.dtype.unsupported", lambda *arguments: [])
     (finding,) = examine(h200, convs_of("--shape 2,8,9,9 --api graph --compute f16")).findings
     assert (finding.code, finding.category) == ("undetermined", "undetermined")
     assert "compute in f32" in [fix.summary for fix in finding.fixes if fix.proof == "predicted"]

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from cudnndiag import Settings
+from cudnndiag.commands.doctor import examine_installation
+from cudnndiag.core.evidence import Environment
 from cudnndiag.install import locate
 from cudnndiag.install.inventory import Inventory
 from cudnndiag.install.survey import Survey
-from cudnndiag.model.evidence import Environment
-from cudnndiag.probe.doctor import examine_installation
-from cudnndiag.rules import machine
+from cudnndiag.rules import surroundings
 from tests.support import codes, report_of, without_driver
 from tests.support.c_programs import cudnn_folder
 from tests.support.installations import Installation, other_cudnn
@@ -210,7 +210,7 @@ def test_a_check_that_crashes_is_a_result_and_the_others_go_on(monkeypatch):
 )
 def test_the_driver_and_the_architecture(version, cuda, driver, sm, found):
     survey = Survey(locate.Copy(Path("/opt/cudnn/libcudnn.so.9"), "--cudnn"), locate.interpreter(None))
-    findings = machine.hardware(
+    findings = surroundings.hardware(
         survey, Inventory(version=version, cuda=cuda, newest_sm=90), Environment(sm=sm, driver_version=driver)
     )
     assert [(finding.code, finding.severity) for finding in findings] == found
@@ -222,4 +222,7 @@ def test_who_holds_the_memory():
         {"free": 9 << 30, "total": 80 << 30, "holders": holders},
         {"free": 1 << 20, "total": 80 << 30, "holders": holders},
     ]
-    assert machine.memory_holders(gpus) == ["GPU 1 has 1.0 MiB free of 80.0 GiB.", "process 7 (python) holds 79.0 GiB"]
+    assert surroundings.memory_holders(gpus) == [
+        "GPU 1 has 1.0 MiB free of 80.0 GiB.",
+        "process 7 (python) holds 79.0 GiB",
+    ]

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from cudnndiag.ops.conv.device.launches import Tally
 from cudnndiag.worker import compiler, driver, nvrtc
 from cudnndiag.worker.gpu import Gpu
-from cudnndiag.worker.launches import DeviceError, OutOfMemoryError, Scan, Tally
+from cudnndiag.worker.launches import DeviceError, OutOfMemoryError, Scan
 
 STAND_IN = Path(__file__).with_name("support") / "old_driver.c"
 HEADERS = [header.parent for entry in sys.path for header in Path(entry).glob("nvidia/*/include/cuda.h")]

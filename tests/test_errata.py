@@ -2,11 +2,12 @@
 
 import pytest
 
-from cudnndiag.model.evidence import Attempt, Environment
-from cudnndiag.model.finding import Finding, Fix
-from cudnndiag.model.report import Report
-from cudnndiag.probe.attempts import attempt_of, relevant
-from cudnndiag.rules import errata, known_faults, numerics
+from cudnndiag.core.evidence import Attempt, Environment
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.report import Report
+from cudnndiag.driver.attempts import attempt_of, relevant
+from cudnndiag.ops.conv.rules import errata
+from cudnndiag.rules import known_faults, numerics
 from tests.support import conv_of
 
 VOLUME = "--shape 2,8,5,6,7 --api graph --pass dgrad"

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from cudnndiag import Settings, check, diagnose, diagnose_log
-from cudnndiag.model.simplify import elements
-from cudnndiag.model.suite import Layer, suite_text
-from cudnndiag.probe.hunt import hunt
+from cudnndiag.commands.hunt import hunt
+from cudnndiag.core.suite import Layer, suite_text
+from cudnndiag.ops.conv.simplify import elements
 from tests.support import DATA, codes, conv_of, convs_of, validated
 
 NAMED = json.loads((DATA / "named.json").read_text())

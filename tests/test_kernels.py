@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from cudnndiag.model.conv import RESULTS
-from cudnndiag.model.evidence import Attempt
-from cudnndiag.model.exactness import bias_gradient_as_conv
-from cudnndiag.probe.attempts import _judged
+from cudnndiag.core.evidence import Attempt
+from cudnndiag.driver.attempts import _judged
+from cudnndiag.ops.conv.conv import RESULTS
+from cudnndiag.ops.conv.device import workbench
+from cudnndiag.ops.conv.device import workbench as workbench_module
+from cudnndiag.ops.conv.exactness import bias_gradient_as_conv
 from cudnndiag.rules.numerics import kind_of
-from cudnndiag.worker import compiler, verify
+from cudnndiag.worker import compiler
 from cudnndiag.worker.buffers import Buffer
-from cudnndiag.worker.job import Job, Machine
+from cudnndiag.worker.job import Job
+from cudnndiag.worker.task import Machine
 from tests.support import conv_of, reference
 from tests.support.host_device import HostDevice
 from tests.support.strategies import small_convs
@@ -46,7 +49,7 @@ def device(request, tmp_path_factory):
 def armed(device, conv, **options):
     """Everything up to the execution, with NumPy's result ready to stand in for cuDNN's."""
     with ExitStack() as cleanup:
-        bench, workspace = verify.Workbench(device, conv, cleanup, **options), Buffer(device, cleanup, 100)
+        bench, workspace = workbench.Workbench(device, conv, cleanup, **options), Buffer(device, cleanup, 100)
         bench.prepare()
         bench.arm(workspace)
         name = RESULTS[conv.pass_]
@@ -73,10 +76,10 @@ def test_the_kernels_agree_with_numpy(device, conv):
 
 
 @pytest.mark.parametrize("pass_", ["fwd", "dgrad", "wgrad"])
-@pytest.mark.parametrize("most_sums", [verify.MOST_SUMS, 64])
+@pytest.mark.parametrize("most_sums", [workbench.MOST_SUMS, 64])
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "f64", "i8"])
 def test_one_wrong_element_is_found_and_placed(device, monkeypatch, pass_, most_sums, dtype):
-    monkeypatch.setattr(verify, "MOST_SUMS", most_sums)
+    monkeypatch.setattr(workbench_module, "MOST_SUMS", most_sums)
     with armed(device, conv_of(LAYER.replace("fwd", pass_) + f" --dtype {dtype}")) as run:
         position = tuple(size - 1 for size in run.values.shape)
         run.values[position] += 1

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from cudnndiag import Settings
+from cudnndiag.commands.doctor import examine_installation
+from cudnndiag.driver.session import worker_settings
 from cudnndiag.install import locate, parts
 from cudnndiag.install.survey import Survey
-from cudnndiag.probe.doctor import examine_installation
-from cudnndiag.probe.session import worker_settings
-from cudnndiag.rules import machine
+from cudnndiag.rules import surroundings
 from tests.support import codes, report_of, without_driver
 from tests.support.installations import Installation, other_cudnn
 from tests.support.tiny_cudnn import (
@@ -149,10 +149,10 @@ def test_a_graph_library_that_only_ops_would_find_is_a_warning(env, tmp_path, mo
     write_files(env.cudnn, {"libcudnn_ops.so.9": library("", *linked)})
     env.add_torch_library("RPATH")
     python = locate.interpreter(str(env.python))
-    assert list(machine.shadowing(Survey(locate.default_copy(python), python), [])) == []
+    assert list(surroundings.shadowing(Survey(locate.default_copy(python), python), [])) == []
     other = write_files(tmp_path / "other", {"libcudnn_graph.so.9": cudnn_files("9.10.2")["libcudnn_graph.so.9"]})
     monkeypatch.setenv("LD_LIBRARY_PATH", str(other))
-    (finding,) = machine.shadowing(Survey(locate.default_copy(python), python), [])
+    (finding,) = surroundings.shadowing(Survey(locate.default_copy(python), python), [])
     assert (finding.code, str(other) in finding.message) == ("shadowed-library", True)
 
 

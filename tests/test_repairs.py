@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from cudnndiag import Settings
+from cudnndiag.core.evidence import Environment
+from cudnndiag.driver.installation import Examination
+from cudnndiag.driver.library_loads import loader
 from cudnndiag.install import locate, repairs
-from cudnndiag.model.evidence import Environment
-from cudnndiag.probe.installation import Examination
-from cudnndiag.probe.loads import loader
 from cudnndiag.rules import startup
 from tests.support import without_driver
 from tests.support.tiny_cudnn import TinyEnvironment, cudnn_files, write_files, write_index

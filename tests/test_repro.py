@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from cudnndiag import Settings, diagnose
-from cudnndiag.model.evidence import Attempt
-from cudnndiag.render import repro_c, repro_torch
+from cudnndiag.core.evidence import Attempt
+from cudnndiag.ops.conv import repro_c, repro_torch
 from tests.support import DATA, conv_of, convs_of, run
 from tests.support.c_programs import compiled
 

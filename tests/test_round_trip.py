@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 from cudnndiag import diagnose_log
-from cudnndiag.probe.child import logging_variables
+from cudnndiag.driver.child import logging_variables
 from tests.support import ENVIRONMENT, conv_of, without_driver
 from tests.support.c_programs import cudnn_folder
 from tests.support.strategies import small_convs
@@ -16,14 +16,15 @@ from tests.support.strategies import small_convs
 # With a null handle the legacy execution calls still log all their arguments.
 LEGACY_CALLER = """
 import contextlib, json, sys
-from cudnndiag.model.conv import Conv
-from cudnndiag.worker import legacy, library
+from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.ops.conv.device import legacy_api
+from cudnndiag.worker import library
 cudnn = library.Cudnn(sys.argv[1])
 for line in sys.stdin:
     conv = Conv.from_message(json.loads(line))
     pointers = dict.fromkeys(("w", "y", "z", "bias"), 1 << 32) | {"x": (1 << 32) + conv.offset}
     with contextlib.ExitStack() as cleanup, contextlib.suppress(library.RefusalError):
-        legacy.LegacyPlanner(cudnn, conv, cleanup).execute(conv.algo, pointers, 1 << 33, conv.workspace)
+        legacy_api.LegacyPlanner(cudnn, conv, cleanup).execute(conv.algo, pointers, 1 << 33, conv.workspace)
     print(flush=True)
 """
 

@@ -13,9 +13,11 @@ import sys
 import pytest
 
 from cudnndiag import Finding, Settings
-from cudnndiag.model.report import no_progress
-from cudnndiag.probe import mappings, spool, watch
+from cudnndiag.commands import run as watching
+from cudnndiag.commands.run import watch
+from cudnndiag.core.report import no_progress
 from cudnndiag.rules.logged import report_of as report_from
+from cudnndiag.watch import mappings, spool
 from tests.support import COMMAND, ENVIRONMENT, codes, report_of, run
 from tests.support.c_programs import cudnn_folder
 from tests.test_log import PASTES, execution
@@ -117,7 +119,7 @@ def test_disk_space_is_given_back(monkeypatch, holes):
     monkeypatch.setattr(spool, "MOST_BACKLOG", 20 << 20)
     if not holes:
         monkeypatch.setattr(spool, "_punch", lambda descriptor, length: False)
-    watched = watch.watch([sys.executable, "-c", WRITER, execution()], 2, None)
+    watched = watching.watch([sys.executable, "-c", WRITER, execution()], 2, None)
     (case,) = report_from(watched.observed).convolutions
     assert watched.code == 0
     assert case.executions >= 15_000  # emptying a file can lose what is written meanwhile
@@ -126,7 +128,7 @@ def test_disk_space_is_given_back(monkeypatch, holes):
 def test_a_backlog_is_dropped_but_not_its_end(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "MOST_BACKLOG", 1 << 20)
     (tmp_path / "log").write_text(execution() * 2000 + execution().replace("[2,", "[7,"))
-    watched = watch.Watched([])
+    watched = watching.Watched([])
     spool.Spool(tmp_path / "log", watched.observed).finish()
     report = json.loads(report_from(watched.observed).render("json"))
     assert report["convolutions"][-1]["x"][0] == 7
@@ -175,8 +177,8 @@ time.sleep(0.3)
 
 
 def diagnosed(script, settings=None):
-    watched = watch.watch([sys.executable, "-c", script], 2, None)
-    return watch.diagnose_watched(watched, settings or Settings(target="h200"), False, no_progress)
+    watched = watching.watch([sys.executable, "-c", script], 2, None)
+    return watching.diagnose_watched(watched, settings or Settings(target="h200"), False, no_progress)
 
 
 @pytest.mark.parametrize(
@@ -249,9 +251,9 @@ def test_finishing_without_cudnn_is_not_forgiven():
 
 
 def test_a_faulted_kernel_counts_even_if_the_program_finished():
-    watched = watch.watch([sys.executable, "-c", HEALTHY], 2, None)
+    watched = watching.watch([sys.executable, "-c", HEALTHY], 2, None)
     watched.observed.say(Finding("earlier-fault", "an assertion failed in nll_loss", call="nll_loss"))
-    assert codes(watch.diagnose_watched(watched, Settings(target="h200"), False, no_progress))[0] == "earlier-fault"
+    assert codes(watching.diagnose_watched(watched, Settings(target="h200"), False, no_progress))[0] == "earlier-fault"
 
 
 def test_a_markdown_report_stands_alone_and_holds_no_secret():

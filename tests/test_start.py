@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cudnndiag import Settings, diagnose
-from cudnndiag.probe import early, session
+from cudnndiag.driver import early, session
 from tests.support import ENVIRONMENT, codes, convs_of, has_driver, run
 from tests.support.installations import Installation
 from tests.test_doctor import DAMAGE

@@ -3,10 +3,10 @@
 import pytest
 
 from cudnndiag import Attempt, Case, Finding, Report, Settings, check, diagnose_log
-from cudnndiag.model.evidence import Check, Environment
-from cudnndiag.model.report import Basis
-from cudnndiag.model.verdict import conclude
-from cudnndiag.probe.attempts import attempt_of
+from cudnndiag.core.evidence import Check, Environment
+from cudnndiag.core.report import Basis
+from cudnndiag.core.verdict import conclude
+from cudnndiag.driver.attempts import attempt_of
 from cudnndiag.rules.diagnose import verdict_of
 from tests.support import DATA, conv_of
 from tests.test_log import execution, record

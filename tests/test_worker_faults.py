@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from cudnndiag.probe.examine import examine
-from cudnndiag.probe.session import Session, Settings
+from cudnndiag.core.settings import Settings
+from cudnndiag.driver.examine import examine
+from cudnndiag.driver.session import Session
 from tests.support import COMMAND, ENVIRONMENT, codes, conv_of, report_of
 
 LAYER = conv_of("--shape 2,8,9,9 --api graph")

@@ -7,7 +7,7 @@ import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
-from cudnndiag.model.errors import InputError
+from cudnndiag.core.errors import InputError
 
 
 @click.command("check", short_help="Run a suite of convolutions, for CI.")
@@ -32,8 +32,8 @@ def command(suite: str | None, **flags: Any) -> int:
       cudnndiag check --all --cudnn old/lib --cudnn new/lib
     """
     from cudnndiag import api
-    from cudnndiag.model.destinations import overwrites
-    from cudnndiag.model.files import append_whole
+    from cudnndiag.commands.destinations import overwrites
+    from cudnndiag.core.files import append_whole
 
     inputs = [suite, flags["baseline"]]
     output.check_destinations(flags, inputs)

@@ -23,8 +23,8 @@ def command(**flags: Any) -> int:
       cudnndiag doctor
       cudnndiag doctor --python .venv/bin/python
     """
-    from cudnndiag.probe.doctor import examine_installation
-    from cudnndiag.probe.saving import with_saved_log
+    from cudnndiag.commands.doctor import examine_installation
+    from cudnndiag.commands.saving import with_saved_log
 
     output.check_destinations(flags)
     settings = shared.one_setting(flags)

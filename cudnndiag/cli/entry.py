@@ -8,9 +8,11 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn
 
-INTERRUPTED = 130
+from cudnndiag.cli.exit_codes import INTERRUPTED
+from cudnndiag.core.registry import WITH_COMMANDS
+
 _ECHO_SECONDS = 0.5
-_GPU_COMMANDS = ("conv", "check", "hunt", "doctor")
+_GPU_COMMANDS = (*WITH_COMMANDS, "check", "hunt", "doctor")
 _NOT_THE_FIRST_GPU = ("--target", "--device", "--help", "-h")
 
 
@@ -35,7 +37,7 @@ def _head_start(words: list[str]) -> AbstractContextManager[None]:
     """Guesses from the bare words, since importing what parses them is the time to be saved."""
     if not words or words[0] not in _GPU_COMMANDS or any(word.startswith(_NOT_THE_FIRST_GPU) for word in words):
         return nullcontext()
-    from cudnndiag.probe.early import head_start
+    from cudnndiag.driver.early import head_start
 
     return head_start()
 

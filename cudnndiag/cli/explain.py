@@ -11,7 +11,7 @@ from cudnndiag.cli import output
 
 
 def _names() -> list[str]:
-    from cudnndiag.model.catalog import all_entries
+    from cudnndiag.core.catalog import all_entries
 
     return [entry.get("code") or entry["status"].removeprefix("CUDNN_STATUS_") for entry in all_entries()]
 
@@ -29,7 +29,7 @@ def command(name: str | None, **flags: Any) -> int:
       cudnndiag explain BAD_PARAM
       cudnndiag explain 3
     """
-    from cudnndiag.model import catalog
+    from cudnndiag.core import catalog
     from cudnndiag.render import explanations, lines
 
     output.check_destinations(flags)

@@ -1,14 +1,14 @@
 """The flags that several commands share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from cudnndiag.model.options import OPTIONS
+from cudnndiag.core.options import Option
 
 if TYPE_CHECKING:
-    from cudnndiag.model.settings import Settings
+    from cudnndiag.core.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flags = dict[str, Any]
@@ -29,7 +29,7 @@ def completer(choices: Callable[[], Iterable[str]]) -> Callable[[click.Context, 
 
 
 def _targets() -> list[str]:
-    from cudnndiag.model.target import target_names
+    from cudnndiag.core.target import target_names
 
     return target_names()
 
@@ -43,27 +43,27 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]
     return apply
 
 
-def convolution(*names: str) -> Callable[[Command], Command]:
-    """The flags that describe a convolution: these, or all."""
+def describing(options: Mapping[str, Option]) -> Callable[[Command], Command]:
+    """The flags that describe an operation."""
 
     def flag(name: str) -> Callable[[Any], Any]:
-        option = OPTIONS[name]
+        option = options[name]
         if not option.example:
             return click.option(f"--{name}", is_flag=True, default=None, help=option.help)
         return click.option(
             f"--{name}",
             metavar=option.example,
-            multiple=name in ("knob", "pass"),
+            multiple=option.repeatable,
             help=option.help,
             shell_complete=completer(lambda: option.choices),
         )
 
-    return _together(*map(flag, names or OPTIONS))
+    return _together(*map(flag, options))
 
 
-def described(flags: Flags) -> Flags:
-    """Those of the flags that describe a convolution and were given."""
-    values = {name: flags.get(name.replace("-", "_")) for name in OPTIONS}
+def described(flags: Flags, options: Mapping[str, Option]) -> Flags:
+    """Those of the flags that describe an operation and were given."""
+    values = {name: flags.get(name.replace("-", "_")) for name in options}
     return {name: value for name, value in values.items() if value not in (None, ())}
 
 
@@ -106,7 +106,7 @@ def machine(several: bool = False, target: bool = True, replay_only: bool = Fals
 
 
 def all_settings(flags: Flags) -> list["Settings"]:
-    from cudnndiag.model.settings import Settings
+    from cudnndiag.core.settings import Settings
 
     return [
         Settings(cudnn, flags["python"], flags["device"], flags.get("target"), flags["timeout"])
@@ -116,5 +116,5 @@ def all_settings(flags: Flags) -> list["Settings"]:
 
 def one_setting(flags: Flags) -> "Settings":
     if len(flags["cudnn"]) > 1:
-        raise click.UsageError("This command takes one --cudnn; conv and check compare several.")
+        raise click.UsageError("This command takes one --cudnn; conv, attention and check compare several.")
     return all_settings(flags)[0]

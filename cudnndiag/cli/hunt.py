@@ -8,24 +8,27 @@ import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
+from cudnndiag.core.registry import WITH_COMMANDS, syntax_named
 
 if TYPE_CHECKING:
-    from cudnndiag.model.report import Report
+    from cudnndiag.core.report import Report
 
-_OF_A_SHAPE = ("shape", "filter", "out-channels", "kernel", "pad", "stride", "dilation", "groups", "transposed")
-_OF_ANY = ("dtype", "compute", "layout", "pass", "api")
+_SYNTAXES = {name: syntax_named(name) for name in WITH_COMMANDS}
+# Where two operations have a flag of one name, the first one's help is shown.
+_OPTIONS = {
+    name: syntax.options[name]
+    for syntax in reversed(_SYNTAXES.values())
+    for name in (*syntax.of_a_shape, *syntax.of_any_shape)
+}
 
 
 def _write_suite(report: "Report", flags: shared.Flags) -> int:
     """Returns an exit code, which is 0 unless it cannot be written."""
-    from cudnndiag.model.destinations import overwrites
-    from cudnndiag.model.suite import Layer, suite_text
+    from cudnndiag.commands.destinations import overwrites
+    from cudnndiag.commands.suites import suite_of_failures
+    from cudnndiag.core.suite import suite_text
 
-    layers = [
-        Layer(f"{finding.code}-{number}" + "-smallest" * case.minimized, case.passes)
-        for number, finding in enumerate((each for each in report.findings if each.severity == "error"), start=1)
-        for case in (report.convolutions[index] for index in finding.convolutions)
-    ]
+    layers = suite_of_failures(report)
     if not layers:
         return 0
     names = (f"cudnndiag-hunt{f'-{number}' * (number > 1)}.toml" for number in count(1))
@@ -38,7 +41,7 @@ def _write_suite(report: "Report", flags: shared.Flags) -> int:
     return 0
 
 
-@click.command("hunt", short_help="Search for convolutions that cuDNN gets wrong.")
+@click.command("hunt", short_help="Search for layers that cuDNN gets wrong.")
 @click.argument("suite", required=False, type=click.Path(dir_okay=False))
 @click.option("--budget", type=shared.Seconds(), default=60.0, help="The time to search and shrink. Default: 60.")
 @click.option("--seed", type=int, default=0, help="Chooses the cases. Default: 0.")
@@ -49,14 +52,17 @@ def _write_suite(report: "Report", flags: shared.Flags) -> int:
 @click.option(
     "--emit-suite", type=click.Path(dir_okay=False), help="Where the failures go. Default: cudnndiag-hunt.toml."
 )
-@shared.convolution(*_OF_A_SHAPE, *_OF_ANY)
+@click.option(
+    "--operation", type=click.Choice(WITH_COMMANDS), default=WITH_COMMANDS[0], help="What to search. Default: conv."
+)
+@shared.describing(_OPTIONS)
 @shared.machine(target=False)
 @shared.save_errata
 @shared.report
 def command(suite: str | None, **flags: Any) -> int:
-    """Run every algorithm and engine on random convolutions, verify them, and shrink what goes wrong.
+    """Run every algorithm and engine on random layers, verify them, and shrink what goes wrong.
 
-    With --shape or a SUITE it stays near those convolutions. Without, --dtype, --compute, --layout, --pass and --api
+    With --shape or a SUITE it stays near those layers. Without, --dtype, --compute, --layout, --pass and --api
     hold for every case. It needs a GPU.
 
     \b
@@ -64,27 +70,39 @@ def command(suite: str | None, **flags: Any) -> int:
       cudnndiag hunt --budget 120
       cudnndiag hunt --shape 8,128,28,28 --stride 2 --dtype bf16
     """
-    from cudnndiag.model.describe import describe
-    from cudnndiag.model.options import read_options
-    from cudnndiag.model.settings import words_of
-    from cudnndiag.model.suite import load_suite
-    from cudnndiag.probe.hunt import hunt
+    from cudnndiag.commands.hunt import hunt
+    from cudnndiag.core.options import read_options
+    from cudnndiag.core.settings import words_of
+    from cudnndiag.core.suite import load_suite
 
     output.check_destinations(flags, [suite])
-    options, settings = shared.described(flags), shared.one_setting(flags)
-    read_options(options)
+    options, settings = shared.described(flags, _OPTIONS), shared.one_setting(flags)
+    syntax = _SYNTAXES[flags["operation"]]
+    read_options(options, syntax.options)
     if suite and options:
-        raise click.UsageError("Give either a suite or flags that describe a convolution.")
-    near = [conv for layer in load_suite(suite) for conv in layer.convs] if suite else []
-    near += describe(options) if options.keys() & set(_OF_A_SHAPE) else []
+        raise click.UsageError("Give either a suite or flags that describe a layer.")
+    near = [problem for layer in load_suite(suite) for problem in layer.problems] if suite else []
+    near += syntax.describe(options) if options.keys() & set(syntax.of_a_shape) else []
     report = output.guarded(
         lambda progress: hunt(
-            settings, flags["budget"], flags["seed"], near, options, flags["jobs"], flags["cases"], progress
+            settings,
+            flags["budget"],
+            flags["seed"],
+            near,
+            options,
+            flags["jobs"],
+            flags["cases"],
+            progress,
+            flags["operation"],
         )
     )
     if not suite and not options:
         report.command = " ".join(
-            [f"cudnndiag hunt --budget {flags['budget']:g} --seed {flags['seed']}", *words_of([settings])]
+            [
+                f"cudnndiag hunt --budget {flags['budget']:g} --seed {flags['seed']}",
+                *[f"--operation {flags['operation']}"] * (flags["operation"] != WITH_COMMANDS[0]),
+                *words_of([settings]),
+            ]
         )
     unsaved = _write_suite(report, flags)
     code = output.deliver(report, flags)

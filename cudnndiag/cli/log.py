@@ -9,36 +9,30 @@ from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
 
 if TYPE_CHECKING:
-    from cudnndiag.model.report import Report
+    from cudnndiag.core.report import Report
 
 emit_suite = click.option(
-    "--emit-suite", type=click.Path(dir_okay=False), help="Write the convolutions as a suite for check."
+    "--emit-suite", type=click.Path(dir_okay=False), help="Write the layers as a suite for check."
 )
 
 
 def write_suite(report: "Report", path: str | None) -> int:
     """Returns an exit code, which is 0 unless it cannot be written."""
-    from cudnndiag.model.command import layer_key
-    from cudnndiag.model.suite import Layer, suite_text
+    from cudnndiag.commands.suites import suite_of_program
+    from cudnndiag.core.suite import suite_text
 
     if path is None:
         return 0
-    layers: dict[object, list[Any]] = {}
-    for case in sorted(report.convolutions, key=lambda case: case.verdict == "ok"):
-        for conv in case.passes:
-            # An engine's number and workspace mean little on another GPU or version, which is what a suite is for.
-            portable = conv if case.verdict != "ok" else conv.unpinned().but(workspace=None)
-            layers.setdefault(layer_key(portable), []).append(portable)
+    layers = suite_of_program(report)
     if not layers:
-        report.notices.append("No convolution is described in full, so no suite was written.")
+        report.notices.append("No layer is described in full, so no suite was written.")
         return 0
-    named = (Layer(f"layer-{number}", convs) for number, convs in enumerate(layers.values(), start=1))
-    return output.write_beside(report, path, suite_text(named))
+    return output.write_beside(report, path, suite_text(layers))
 
 
 @click.command("log", short_help="Diagnose cuDNN logs and pasted error text.")
 @click.argument("files", nargs=-1, type=click.Path(allow_dash=True))
-@click.option("--replay", is_flag=True, help="Run the convolutions found, verify them, and try fixes.")
+@click.option("--replay", is_flag=True, help="Run the layers found, verify them, and try fixes.")
 @emit_suite
 @shared.machine()
 @shared.save_log

@@ -3,9 +3,10 @@
 import click
 
 from cudnndiag import __version__
-from cudnndiag.cli import check, conv, doctor, explain, hunt, log, output, run
-from cudnndiag.cli.entry import INTERRUPTED
-from cudnndiag.model.errors import InputError
+from cudnndiag.cli import check, doctor, explain, hunt, layer, log, output, run
+from cudnndiag.cli.exit_codes import BAD_USAGE, INTERRUPTED, UNDETERMINED
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.registry import WITH_COMMANDS
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -17,7 +18,9 @@ def cli() -> None:
     """
 
 
-for module in (conv, log, run, doctor, check, hunt, explain):
+for name in WITH_COMMANDS:
+    cli.add_command(layer.command_for(name))
+for module in (log, run, doctor, check, hunt, explain):
     cli.add_command(module.command)
 
 
@@ -27,7 +30,7 @@ def dispatch() -> int:
         return int(cli.main(prog_name="cudnndiag", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         output.remark(error.format_message())
-        return output.BAD_USAGE
+        return BAD_USAGE
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "cudnndiag"
         return output.complain(f"{error.format_message()} ({command} --help has examples)")
@@ -37,10 +40,10 @@ def dispatch() -> int:
         return INTERRUPTED
     except SystemExit as leaving:
         if isinstance(leaving.__context__, BrokenPipeError):  # click exits with 1, which would be a verdict
-            return output.BAD_USAGE
+            return BAD_USAGE
         raise
     except OSError as error:
         return output.complain(output.file_problem(error))
     except Exception as error:
         output.complain(f"cudnndiag itself failed: {type(error).__name__}: {error}")
-        return output.UNDETERMINED
+        return UNDETERMINED

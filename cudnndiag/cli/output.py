@@ -9,15 +9,13 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from cudnndiag.cli.entry import INTERRUPTED
+from cudnndiag.cli.exit_codes import BAD_USAGE, INTERRUPTED
 from cudnndiag.cli.flags import Flags, all_settings
-from cudnndiag.model.errors import InputError
+from cudnndiag.core.errors import InputError
 
 if TYPE_CHECKING:
-    from cudnndiag.model.report import Progress, Report
+    from cudnndiag.core.report import Progress, Report
 
-BAD_USAGE = 2
-UNDETERMINED = 3
 _WRITTEN = ("output", "save_log", "emit_suite", "save_device", "save_errata")
 _NOT_OUR_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP)
 
@@ -37,7 +35,7 @@ def complain(message: str) -> int:
 
 
 def file_problem(error: OSError) -> str:
-    from cudnndiag.model.words import shorten
+    from cudnndiag.core.words import shorten
 
     name = f"{shorten(str(error.filename), 300)} cannot be used" if error.filename else "reading or writing failed"
     return f"{name}: {error.strerror or error}."
@@ -50,14 +48,14 @@ def destinations(flags: Flags) -> dict[str, str]:
 
 
 def all_inputs(flags: Flags, inputs: Iterable[str | None]) -> list[str | None]:
-    from cudnndiag.model.destinations import inputs_of_settings
+    from cudnndiag.commands.destinations import inputs_of_settings
 
     return [*inputs, *inputs_of_settings(all_settings(flags) if "cudnn" in flags else [])]
 
 
 def check_destinations(flags: Flags, inputs: Iterable[str | None] = ()) -> None:
     if named := destinations(flags):
-        from cudnndiag.model.destinations import check_destination
+        from cudnndiag.commands.destinations import check_destination
 
         taken = all_inputs(flags, inputs)
         for flag, path in named.items():
@@ -66,8 +64,8 @@ def check_destinations(flags: Flags, inputs: Iterable[str | None] = ()) -> None:
 
 
 def guarded(make: Callable[["Progress"], "Report"]) -> "Report":
-    from cudnndiag.model.report import Report, tool_fault
-    from cudnndiag.probe.saving import UnsavedError
+    from cudnndiag.commands.saving import UnsavedError
+    from cudnndiag.core.report import Report, tool_fault
 
     try:
         with _progress_bar() as progress:
@@ -101,7 +99,7 @@ def printing(stream: TextIO) -> Iterator[TextIO]:
 
 def write_file(path: str, text: str, spare: TextIO | None = None) -> None:
     """If that fails, the text is printed to `spare`, so that the result is not lost with the file."""
-    from cudnndiag.model.files import replacing
+    from cudnndiag.core.files import replacing
 
     try:
         with replacing(path) as file:
@@ -125,7 +123,7 @@ def write_beside(report: "Report", path: str, text: str) -> int:
 def _save_errata(report: "Report", path: str) -> int:
     import json
 
-    from cudnndiag.rules.errata import errata_file
+    from cudnndiag.rules.fixes import errata_file
 
     rules = errata_file(report)
     if rules is None:

@@ -6,17 +6,17 @@ import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import log, output
-from cudnndiag.model.errors import InputError
+from cudnndiag.core.errors import InputError
 
 if TYPE_CHECKING:
-    from cudnndiag.probe.watch import Watched
+    from cudnndiag.commands.run import Watched
 
 _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
 
 
 def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
-    from cudnndiag.model.files import replacing
-    from cudnndiag.probe.watch import watch
+    from cudnndiag.commands.run import watch
+    from cudnndiag.core.files import replacing
 
     document_on_output = flags["format"] != "text" and flags["output"] in (None, "-", "/dev/stdout")
     output_to = _STANDARD_ERROR if document_on_output else _STANDARD_OUTPUT
@@ -58,9 +58,9 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     Example:
       cudnndiag run -- python train.py --epochs 1
     """
-    from cudnndiag.model.destinations import inputs_of_program
-    from cudnndiag.probe.session import check_settings
-    from cudnndiag.probe.watch import diagnose_watched
+    from cudnndiag.commands.destinations import inputs_of_program
+    from cudnndiag.commands.run import diagnose_watched
+    from cudnndiag.driver.session import check_settings
 
     output.check_destinations(flags, inputs_of_program(program))
     settings = shared.one_setting(flags)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from cudnndiag.core.words import shell_path
 from cudnndiag.install.locate import Interpreter
 from cudnndiag.install.wheels import Wheel
-from cudnndiag.model.command import shell_path
 
 _CONDA_PROGRAMS = ("conda", "mamba", "micromamba")
 _QUERY_SECONDS = 10

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cudnndiag.core.status import version_text
 from cudnndiag.install import elf, linker, locate, wheels
 from cudnndiag.install.survey import Survey
-from cudnndiag.model.status import version_text
 
 Ask = Callable[[dict[str, Any]], dict[str, Any]]
 

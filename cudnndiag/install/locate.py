@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from cudnndiag.core.errors import InputError
 from cudnndiag.install import elf, linker
 from cudnndiag.install.linker import SEARCH_VARIABLE, WINDOWS
-from cudnndiag.model.errors import InputError
 
 _DISPATCHER = re.compile(r"libcudnn\.so(?:\.(\d+)[.\d]*)?|cudnn64_(\d+)\.dll")
 _COMPANION = re.compile(r"lib(cublasLt|cublas|nvrtc)\.so\.\d+|(cublasLt|cublas|nvrtc)64_[\d_]+\.dll")

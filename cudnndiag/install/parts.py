@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from cudnndiag.core.status import version_tuple
 from cudnndiag.install import elf, linker, locate
 from cudnndiag.install.locate import Copy, Interpreter
-from cudnndiag.model.status import version_tuple
 
 # Each after those that it needs.
 _PARTS = {

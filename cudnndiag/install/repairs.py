@@ -4,13 +4,13 @@ import os
 import shlex
 from pathlib import Path
 
+from cudnndiag.core.finding import Fix
+from cudnndiag.core.words import shell_path
 from cudnndiag.install import commands, linker, locate, wheels
 from cudnndiag.install.linker import SEARCH_VARIABLE
 from cudnndiag.install.locate import Interpreter
 from cudnndiag.install.survey import Survey
 from cudnndiag.install.wheels import CudnnRequirement
-from cudnndiag.model.command import shell_path
-from cudnndiag.model.finding import Fix
 
 _COMPANIONS = {"cublasLt": "nvidia-cublas", "nvrtc": "nvidia-cuda-nvrtc"}
 _USUAL_CUDA = 12

@@ -5,17 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from cudnndiag import __version__
-from cudnndiag.model.conv import Conv
-from cudnndiag.model.evidence import Attempt, Case
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.report import SCHEMA_VERSION, Report
+from cudnndiag.core.evidence import Attempt, Case
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.registry import OPERATIONS, operation_of
+from cudnndiag.core.report import SCHEMA_VERSION, Report
 from cudnndiag.render.safe import keeping_case_names, safe
-
-_ALWAYS = ("x", "w", "y", "stride", "dilation", "groups", "dtype", "compute", "layout")
-_OF_WHOLE_CONVS = (
-    "w_dtype", "y_dtype", "w_layout", "y_layout", "transposed", "mode", "math", "deterministic", "alpha", "beta",
-    "bias", "activation", "offset", "alignment",
-)  # fmt: skip
 
 
 def render(report: Report) -> str:
@@ -23,6 +17,7 @@ def render(report: Report) -> str:
 
 
 def to_dict(report: Report) -> dict[str, Any]:
+    report.number_cases()
     document = {
         "schema_version": SCHEMA_VERSION,
         "cudnndiag_version": __version__,
@@ -34,7 +29,7 @@ def to_dict(report: Report) -> dict[str, Any]:
         "interrupted": report.interrupted,
         "environment": asdict(report.environment),
         "other_environments": [asdict(environment) for environment in report.other_environments],
-        "convolutions": [_case(case) for case in report.convolutions],
+        **{each.key: [_case(case) for case in report.of(each.key)] for each in OPERATIONS.values()},
         "findings": [_finding(finding) for finding in report.findings],
         "sections": report.sections,
     }
@@ -53,23 +48,13 @@ def _plain(value: Any, made_safe: dict[str, str]) -> Any:
 
 
 def _case(case: Case) -> dict[str, Any]:
-    conv = case.conv
-    whole = isinstance(conv, Conv)
-    described = {
-        "pass": conv.pass_,
-        **{name: getattr(conv, name) for name in _ALWAYS},
-        "pad": conv.pad and list(zip(conv.pad, conv.post_pad or conv.pad, strict=False)),
-        **{name: getattr(conv, name) if whole else None for name in _OF_WHOLE_CONVS},
-        **{f"{name}_strides": conv.tensor(name).strides if isinstance(conv, Conv) else None for name in "xwy"},
-    }
     return {
         "name": case.name,
         "verdict": case.verdict,
         "expected": case.expected,
         "as_expected": case.as_expected,
         "in_baseline": case.in_baseline,
-        **described,
-        **dict.fromkeys(name.rstrip("_") for name in case.assumed),
+        **operation_of(case.subject).to_json(case.subject, case.assumed),
         "executions": case.executions,
         "command": case.command,
         "attempts": [_attempt(attempt) for attempt in case.attempts],
@@ -108,8 +93,9 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
-    names = ("code", "category", "severity", "status", "call", "reason", "count", "convolutions", "message", "details")
+    names = ("code", "category", "severity", "status", "call", "reason", "count", "message", "details")
     return {name: getattr(finding, name) for name in names} | {
+        **finding.positions,
         "fixes": [asdict(fix) for fix in finding.fixes],
         "trace": finding.trace or None,
     }

@@ -1,11 +1,12 @@
-"""The report as JUnit XML: a test for each convolution and pass. It is never all green unless the exit code is 0."""
+"""The report as JUnit XML: a test for each operation and pass. It is never all green unless the exit code is 0."""
 
 from xml.etree import ElementTree
 
-from cudnndiag.model.evidence import Case
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.report import Report
-from cudnndiag.render import as_text, phrases
+from cudnndiag.core.evidence import Case
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.report import Report
+from cudnndiag.render import as_text
+from cudnndiag.render.cases import layer_line, pass_name
 from cudnndiag.render.lines import Line, plain
 from cudnndiag.render.safe import keeping_case_names, safe_line
 
@@ -29,22 +30,22 @@ def _document(report: Report, fail_on: str) -> str:
         ElementTree.SubElement(properties, "property", name=name, value=safe_line(value or ""))
     by_case: dict[int | None, list[Finding]] = {}
     for finding in report.findings:
-        for place in finding.convolutions or (None,):
+        for place in tuple(map(id, finding.cases)) or (None,):
             by_case.setdefault(place, []).append(finding)
     names: dict[str, int] = {}
-    for index, case in enumerate(report.convolutions):
-        name = f"{case.name or phrases.layer_line(case)} [{phrases.pass_name(case)}]"
+    for case in report.cases:
+        name = f"{case.name or layer_line(case)} [{pass_name(case)}]"
         names[name] = names.get(name, 0) + 1
         name += f" #{names[name]}" * (names[name] > 1)
-        _add(suite, report, name, _verdict(case), by_case.get(index, []), fail_on, case)
+        _add(suite, report, name, _verdict(case), by_case.get(id(case), []), fail_on, case)
     shown = suite.find("testcase/failure") is not None or suite.find("testcase/error") is not None
-    if None in by_case or not report.convolutions or (report.verdict != "ok" and not shown) or report.interrupted:
+    if None in by_case or not report.cases or (report.verdict != "ok" and not shown) or report.interrupted:
         general = by_case.get(None, [])
         blameless = shown and not report.interrupted and all(finding.severity != "error" for finding in general)
         _add(suite, report, "verdict", "ok" if blameless else report.verdict, general, fail_on, None)
     for attribute, path in (("tests", ""), ("failures", "/failure"), ("errors", "/error"), ("skipped", "/skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase{path}"))))
-    suite.set("time", f"{sum(case.seconds or 0 for case in report.convolutions):.3f}")
+    suite.set("time", f"{sum(case.seconds or 0 for case in report.cases):.3f}")
     root = ElementTree.Element("testsuites", {key: value for key, value in suite.items() if key != "skipped"})
     root.append(suite)
     ElementTree.indent(root)

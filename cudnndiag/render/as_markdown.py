@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterator
 
 from cudnndiag import __version__
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.report import Report
-from cudnndiag.model.words import plural, shorten
-from cudnndiag.render import phrases
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.registry import operation_of
+from cudnndiag.core.report import Report
+from cudnndiag.core.words import listing, plural, shorten
+from cudnndiag.render.cases import commands, concerned, layer_line, layers, pass_line, pass_name, shown_layers
+from cudnndiag.render.environment import environment_lines
+from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.safe import keeping_case_names, safe, safe_line
+from cudnndiag.render.tables import Rows, attempt_rows, section_rows
 
 MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
 _MOST_LAYERS = 40
@@ -40,7 +44,7 @@ def _folded(title: str, body: str) -> str:
     return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
 
 
-def _table(rows: phrases.Rows) -> str:
+def _table(rows: Rows) -> str:
     head, *body = ("| " + " | ".join(_prose(cell).replace("|", "\\|") for cell in row) + " |" for row in rows)
     return "\n".join([head, "|" + "---|" * len(rows[0]), *body])
 
@@ -69,28 +73,26 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
     for position, finding in enumerate(report.findings):
         yield 1 if position < _MOST_NAMED else 3, _finding(report, finding)
     versions = bool(report.other_environments)
-    layers, left_out = phrases.shown_layers(report, _MOST_LAYERS)
-    cases = [case for layer in layers for case in layer]
+    shown, left_out = shown_layers(report, _MOST_LAYERS)
+    cases = [case for layer in shown for case in layer]
     if cases:
-        rows = [
-            [phrases.layer_line(case), phrases.pass_name(case), phrases.pass_line(case, versions)] for case in cases
-        ]
+        rows = [[layer_line(case), pass_name(case), pass_line(case, versions)] for case in cases]
         more = f"\n\n{plural(left_out, 'more layer')} not listed." if left_out else ""
-        yield 2, "### Convolutions\n\n" + _table([["layer", "pass", "outcome"], *rows]) + more
+        title = listing(dict.fromkeys(operation_of(case.subject).title for case in cases)).capitalize()
+        yield 2, f"### {title}\n\n" + _table([["layer", "pass", "outcome"], *rows]) + more
     for case in cases:
         if case.minimized and case.command:
             yield 1, "The smallest case that fails in the same way:\n\n" + _fenced(case.command, "sh")
         elif report.every_attempt:
-            title = f"Every algorithm and engine: {phrases.pass_name(case)}"
-            yield 4, _folded(title, _table(phrases.attempt_rows(case, versions)))
+            title = f"Every algorithm and engine: {pass_name(case)}"
+            yield 4, _folded(title, _table(attempt_rows(case, versions)))
         if case.repro:
-            language = "c" if case.repro.startswith("/*") else "python"
-            yield 2, _folded("A program that shows it", _fenced(case.repro, language))
+            yield 2, _folded("A program that shows it", _fenced(case.repro, case.repro_language or "text"))
     for title, entries in report.sections.items():
         if entries:
-            yield 2, f"### {title.replace('_', ' ').capitalize()}\n\n{_table(phrases.section_rows(entries))}"
+            yield 2, f"### {title.replace('_', ' ').capitalize()}\n\n{_table(section_rows(entries))}"
     environments = (report.environment, *report.other_environments)
-    facts = [line for environment in environments for line in phrases.environment_lines(environment)]
+    facts = [line for environment in environments for line in environment_lines(environment)]
     facts.append(f"cudnndiag {__version__}, evidence: {report.evidence}")
     yield 0, _folded("Environment", _fenced("\n".join(map(safe_line, facts))))
     for trace in list(dict.fromkeys(finding.trace for finding in report.findings if finding.trace))[:_MOST_TRACES]:
@@ -98,18 +100,18 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
 
 
 def _finding(report: Report, finding: Finding) -> str:
-    parts = [f"### {finding.severity} `{finding.code}`: {_prose(phrases.headline(finding))}"]
-    cases = [case for layer in phrases.layers(phrases.concerned(report, finding))[:_MOST_NAMED] for case in layer]
-    facts = [*finding.details, *filter(None, [phrases.evidence_line(finding)])]
-    facts += [f"in {phrases.layer_line(layer[0])}" for layer in phrases.layers(cases)]
+    parts = [f"### {finding.severity} `{finding.code}`: {_prose(headline(finding))}"]
+    cases = [case for layer in layers(concerned(report, finding))[:_MOST_NAMED] for case in layer]
+    facts = [*finding.details, *filter(None, [evidence_line(finding)])]
+    facts += [f"in {layer_line(layer[0])}" for layer in layers(cases)]
     if facts:
         parts.append(_fenced("\n".join(safe_line(shorten(fact, 2000)) for fact in facts)))
-    if finding.severity != "note" and (commands := phrases.commands(cases)):
-        parts.append(_fenced("\n".join(commands), "sh"))
+    if finding.severity != "note" and (runs := commands(cases)):
+        parts.append(_fenced("\n".join(runs), "sh"))
     for fix in finding.fixes:
-        parts.append(f"**{phrases.fix_title(fix, finding)}:** {_prose(fix.summary)}")
+        parts.append(f"**{fix_title(fix)}:** {_prose(fix.summary)}")
         if fix.command:
             parts.append(_fenced(fix.command, "sh"))
-        if notes := phrases.fix_notes(fix):
+        if notes := fix_notes(fix):
             parts.append("\n".join(f"- {label}: {_code(safe_line(text))}" for label, text in notes))
     return "\n\n".join(parts)

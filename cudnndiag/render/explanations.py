@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.model.catalog import Entry
-from cudnndiag.model.status import PREFIX
+from cudnndiag.core.catalog import Entry
+from cudnndiag.core.status import PREFIX
 from cudnndiag.render.lines import Line
 
 _PAGE = """# Findings and statuses

@@ -10,11 +10,11 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING
 
-from cudnndiag.model.words import shorten
+from cudnndiag.core.words import shorten
 from cudnndiag.render.secrets import without_secrets
 
 if TYPE_CHECKING:
-    from cudnndiag.model.report import Report
+    from cudnndiag.core.report import Report
 
 _case_names: ContextVar[re.Pattern[str] | None] = ContextVar("case_names", default=None)
 # Control characters, the bidirectional overrides, and what XML and UTF-8 cannot hold.
@@ -52,7 +52,7 @@ def _own_names() -> list[tuple[re.Pattern[str], str]]:
 @contextmanager
 def keeping_case_names(report: "Report") -> Iterator[None]:
     """The user chose them, and a CI system knows its tests by them, however much one looks like an address."""
-    names = {form for case in report.convolutions if case.name for form in (case.name, shorten(case.name, 100))}
+    names = {form for case in report.cases if case.name for form in (case.name, shorten(case.name, 100))}
     at_risk = sorted((name for name in names if _anonymous(name) != name), key=len, reverse=True)
     pattern = re.compile(rf"(?<![\w/])({'|'.join(map(re.escape, at_risk))})(?![\w/])") if at_risk else None
     before = _case_names.set(pattern)

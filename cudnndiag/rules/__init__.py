@@ -1,1 +1,1 @@
-"""Evidence to findings and candidate fixes. Pure functions, one module a category."""
+"""Evidence to findings and fixes, for every operation. Nothing here runs cuDNN."""

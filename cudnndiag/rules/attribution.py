@@ -1,39 +1,41 @@
-"""Ties each logged failure and message to its convolution, and tells which ones the program overcame."""
+"""Ties each logged failure and message to its operation, and tells which ones the program overcame."""
 
 from dataclasses import replace
 
-from cudnndiag.model.conv import Conv, Fragment
-from cudnndiag.model.evidence import ENGINE_SEARCH
-from cudnndiag.model.status import is_kind
-from cudnndiag.parse.observed import Entry, Failure, Observed, identity
+from cudnndiag.core.evidence import ENGINE_SEARCH
+from cudnndiag.core.registry import operation_of
+from cudnndiag.core.status import is_kind
+from cudnndiag.core.subjects import Problem, Subject, Unknown
+from cudnndiag.logs.observed import Entry, Failure, Observed, identity
 from cudnndiag.rules import status
-from cudnndiag.rules.obstacles import is_clear
+from cudnndiag.rules.candidates import is_clear
 
 
-def failures_by_subject(observed: Observed) -> dict[Conv | Fragment, list[Failure]]:
+def failures_by_subject(observed: Observed) -> dict[Subject, list[Failure]]:
     failures = list(observed.failures.values())
     logged = [failure for failure in failures if not failure.from_message]
-    by_subject: dict[Conv | Fragment, list[Failure]] = {}
+    by_subject: dict[Subject, list[Failure]] = {}
     for failure in failures:
-        conv = failure.described.conv
-        if isinstance(conv, Fragment) and failure.from_message and conv.x is None:
+        subject = failure.described.subject
+        if failure.from_message and not subject.has_sizes:
             adopted = _adopted(failure, logged, observed)
             if adopted is None:
                 continue
             failure = adopted
-        elif isinstance(conv, Fragment) and conv.x and conv.w is None and failure.searching:
-            failure = _owner_of(failure, conv, observed)
-        by_subject.setdefault(identity(failure.described.conv), []).append(failure)
+        elif subject.has_sizes and not isinstance(subject, Problem) and failure.searching:
+            failure = _owner_of(failure, observed)
+        by_subject.setdefault(identity(failure.described.subject), []).append(failure)
     return by_subject
 
 
-def _owner_of(failure: Failure, tensor: Fragment, observed: Observed) -> Failure:
-    """A tensor that one API refused may belong to a convolution that the other ran."""
-    for entry in observed.entries.values():
-        conv = entry.described.conv
-        if isinstance(conv, Conv) and tensor.x in (conv.x, conv.y):
-            return replace(failure, described=entry.described._replace(conv=conv.through(str(failure.attempt.api))))
-    return failure
+def _owner_of(failure: Failure, observed: Observed) -> Failure:
+    """A descriptor that one API refused may belong to a problem that the other ran."""
+    part = failure.described.subject
+    owner = operation_of(part).owner(part, (entry.described.subject for entry in observed.entries.values()))
+    if owner is None:
+        return failure
+    described = observed.entries[identity(owner)].described
+    return replace(failure, described=described._replace(subject=owner.through(str(failure.attempt.api))))
 
 
 def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Failure | None:
@@ -42,43 +44,43 @@ def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Fai
     standing = [
         failure
         for failure in logged
-        if not overcome(failure, observed.entries.get(identity(failure.described.conv)), observed)
+        if not overcome(failure, observed.entries.get(identity(failure.described.subject)), observed)
         and (said is None or said == failure.attempt.status or not failure.searching)
     ]
     if standing:
         max(standing, key=lambda failure: failure.moment).from_message = True
         return None
-    pass_ = message.described.conv.pass_
-    unconfirmed = [
-        entry
-        for entry in observed.entries.values()
-        if isinstance(entry.described.conv, Conv)
-        and not entry.confirmed
-        and pass_ in (None, entry.described.conv.pass_)
-    ]
-    if message.attempt.call == "cudnnCreate" or message.described.conv.w or not observed.latest:
+    subject = message.described.subject
+    if message.attempt.call == "cudnnCreate" or operation_of(subject).outline(subject) or not observed.latest:
         return message
-    # Records can arrive late, so a convolution that breaks a rule comes before the nearest one.
-    sm, version = observed.environment.sm, observed.environment.cudnn_version
-    broken = [entry for entry in unconfirmed if not is_clear(as_run(entry), sm, version)]
-    nearest = [entry for entry in unconfirmed if identity(entry.described.conv) == identity(observed.latest.conv)]
+    unconfirmed = [entry for entry in observed.entries.values() if not entry.confirmed and _may_be(entry, subject)]
+    # Records can arrive late, so a problem that breaks a rule comes before the nearest one.
+    broken = [entry for entry in unconfirmed if not is_clear(as_run(entry), observed.environment)]
+    nearest = [entry for entry in unconfirmed if identity(entry.described.subject) == identity(observed.latest.subject)]
     if not (entry := next(iter(broken[::-1] or nearest), None)):
         return message
     if not broken:
-        entry.remarks["It is the last convolution in the log, which need not be the one that failed."] = None
-    conv = as_run(entry)
-    if way := next((way for way in reversed(entry.executions) if entry.executions[way] > 0), None):
-        entry.executions[way] -= 1
-    attempt = replace(message.attempt, api=conv.apis[-1], id=conv.pinned)
-    return replace(message, described=entry.described._replace(conv=conv), attempt=attempt)
+        noun = operation_of(entry.described.subject).noun
+        entry.remarks[f"It is the last {noun} in the log, which need not be the one that failed."] = None
+    problem = as_run(entry)
+    if last := next((each for each in reversed(entry.executions) if entry.executions[each] > 0), None):
+        entry.executions[last] -= 1
+    attempt = replace(message.attempt, api=problem.apis[-1], id=problem.pinned)
+    return replace(message, described=entry.described._replace(subject=problem), attempt=attempt)
 
 
-def as_run(entry: Entry) -> Conv:
+def _may_be(entry: Entry, said: Subject) -> bool:
+    logged = entry.described.subject
+    same_kind = said.kind in (Unknown.kind, logged.kind)
+    return isinstance(logged, Problem) and same_kind and said.pass_ in (None, logged.pass_)
+
+
+def as_run(entry: Entry) -> Problem:
     """After autotuning, the way that ran most, or last, is the one that was chosen."""
     ran = +entry.executions
-    conv = max(reversed(ran), key=ran.__getitem__).conv if ran else entry.described.conv
-    assert isinstance(conv, Conv)
-    return conv
+    problem = max(reversed(ran), key=ran.__getitem__).subject if ran else entry.described.subject
+    assert isinstance(problem, Problem)
+    return problem
 
 
 def overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool:
@@ -89,7 +91,7 @@ def overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool:
     if entry and (+entry.executions or (entry.accepted > 0 and failure.searching)):
         soft = failure.searching or is_kind(attempt.status, "NOT_SUPPORTED")
         return soft or entry.last_success > failure.moment
-    if not failure.searching or failure.described.conv.x is not None:
+    if not failure.searching or failure.described.subject.has_sizes:
         return False
     went_on = observed.last_execution.get(failure.process, -1) > failure.moment
     if attempt.call is None:  # the record's start is cut off, and nearly all such lines are from a search

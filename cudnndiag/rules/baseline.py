@@ -1,18 +1,14 @@
 """An earlier JSON report, against which `check` fails only on what got worse."""
 
 import json
-import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cudnndiag.model.command import command_of
-from cudnndiag.model.conv import Conv
-from cudnndiag.model.errors import InputError
-from cudnndiag.model.evidence import FAULTS, RUNS, Case
-from cudnndiag.model.report import SCHEMA_VERSION
-
-# These flags say where a convolution ran, which is what a comparison varies. They end a command.
-_WHERE = re.compile(r" --(?:cudnn|python|target|device) .*", re.DOTALL)
+from cudnndiag.core.command import problems_in
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.evidence import FAULTS, RUNS, Case
+from cudnndiag.core.registry import OPERATIONS, WITH_COMMANDS
+from cudnndiag.core.report import SCHEMA_VERSION
 
 
 class _Before(NamedTuple):
@@ -21,36 +17,33 @@ class _Before(NamedTuple):
     ran: bool
 
 
+def _before(case: dict[str, Any]) -> _Before:
+    attempts = case["attempts"]
+    faults = frozenset((each["api"], each["id"], each["outcome"]) for each in attempts if each["outcome"] in FAULTS)
+    return _Before(case["verdict"], faults, any(each["outcome"] in RUNS + FAULTS for each in attempts))
+
+
 class Baseline:
+    """Cases are matched by the problem that their command describes, however a release spells that command."""
+
     def __init__(self, path: str | Path) -> None:
         try:
             report = json.loads(Path(path).read_bytes())
             version = report["schema_version"]
             if version > SCHEMA_VERSION:
                 raise InputError(f"{path} has schema_version {version}, which is newer than this cudnndiag reads.")
-            self._before = {
-                _WHERE.sub("", case["command"] or ""): _Before(
-                    case["verdict"],
-                    frozenset(
-                        (each["api"], each["id"], each["outcome"])
-                        for each in case["attempts"]
-                        if each["outcome"] in FAULTS
-                    ),
-                    any(each["outcome"] in RUNS + FAULTS for each in case["attempts"]),
-                )
-                for case in report["convolutions"]
-            }
+            cases = [case for name in WITH_COMMANDS for case in report.get(OPERATIONS[name].key, ()) if case["command"]]
+            self._before = {problem: _before(case) for case in cases for problem in problems_in(case["command"])}
         except OSError as error:
             raise InputError(f"--baseline {path} cannot be read: {error.strerror}.") from None
         except InputError:
             raise
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(f"--baseline {path} is no report from `check --format json` ({error!r:.80}).") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise InputError(f"--baseline {path} is no report from `check --format json`.") from None
 
     def excuses(self, case: Case) -> bool:
         """Whether the case failed there too. Another engine or kind of fault, or no longer running, is worse."""
-        assert isinstance(case.conv, Conv)
-        before = self._before.get(command_of([case.conv]))
+        before = self._before.get(problems_in(case.command)[0]) if case.command else None
         faults = {(attempt.api, attempt.id, attempt.outcome) for attempt in case.having(*FAULTS)}
         if before is None or (before.ran and not case.having(*RUNS, *FAULTS)):
             return False

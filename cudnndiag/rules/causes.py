@@ -2,7 +2,7 @@
 
 import re
 
-from cudnndiag.model.catalog import causes_of
+from cudnndiag.core.catalog import causes_of
 
 # The first that matches a call's name gives its stage, which the causes in data/statuses.toml refer to.
 _STAGES = {

@@ -1,19 +1,29 @@
-"""From the attempts at one convolution to its verdict and findings. Live runs and logs both come through here."""
+"""From the attempts at one operation to its verdict and findings. Live runs and logs both come through here."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
-from cudnndiag.model.conv import Conv, Fragment
-from cudnndiag.model.evidence import ENGINE_SEARCH, FAULTS, PYTORCH_ENGINE_SEARCH, Attempt, Case, Environment
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.reasons import tells
-from cudnndiag.model.status import is_kind
-from cudnndiag.model.words import shorten
-from cudnndiag.parse.loader import loader_failure
-from cudnndiag.parse.observed import ALGORITHM_SEARCH
-from cudnndiag.rules import algo, alloc, dims, dtype, known_faults, layout, numerics, order, status
+from cudnndiag.core.evidence import (
+    ALGORITHM_SEARCH,
+    ENGINE_SEARCH,
+    FAULTS,
+    PYTORCH_ENGINE_SEARCH,
+    Attempt,
+    Case,
+    Environment,
+    Verdict,
+)
+from cudnndiag.core.finding import Finding, Severity
+from cudnndiag.core.reasons import tells
+from cudnndiag.core.registry import operation_of, runnable
+from cudnndiag.core.status import is_kind
+from cudnndiag.core.subjects import Problem, Subject, Unknown
+from cudnndiag.core.words import shorten, with_article
+from cudnndiag.rules import alloc, known_faults, numerics, status
+from cudnndiag.rules.candidates import single_changes
 from cudnndiag.rules.causes import stage_of, usual_causes
-from cudnndiag.rules.obstacles import obstacles, single_changes
+from cudnndiag.rules.engines import ruled_out
+from cudnndiag.rules.messages import loader_failure
 
 # A rule about the configuration can explain these statuses, and no others.
 _REFUSALS = ("BAD_PARAM", "NOT_SUPPORTED", "INVALID_VALUE", "ARCH_MISMATCH")
@@ -24,7 +34,7 @@ _OF_NO_ALGORITHM = (
 )
 
 
-def verdict_of(case: Case) -> str:
+def verdict_of(case: Case) -> Verdict:
     if case.having(*FAULTS):
         return "failed"
     if case.working:
@@ -34,15 +44,15 @@ def verdict_of(case: Case) -> str:
 
 
 def diagnose(case: Case, environment: Environment) -> list[Finding]:
-    conv = case.conv
-    if isinstance(conv, Fragment):
-        return _of_fragment(conv, case)
-    faults = [_fault(conv, attempt) for attempt in case.having(*FAULTS)]
+    problem = case.subject
+    if not isinstance(problem, Problem):
+        return _of_a_part(case, environment)
+    faults = [_fault(problem, attempt) for attempt in case.having(*FAULTS)]
     if faults or case.working:
-        findings = faults + _one_api_only(conv, case, environment)
+        findings = faults + _one_api_only(problem, case, environment)
         findings += [numerics.unchecked(attempt) for attempt in case.working if attempt.unchecked][:1]
     elif case.verdict == "failed":
-        findings = _refusals(conv, case.attempts, environment)
+        findings = _refusals(problem, case.attempts, environment)
     else:
         findings = [
             Finding(
@@ -51,52 +61,43 @@ def diagnose(case: Case, environment: Environment) -> list[Finding]:
             for attempt in case.having("skipped")
             if attempt.by == "rules"
         ]
-    advice = [*order.misordered(conv), *known_faults.matches(conv, case.attempts, environment)]
-    if conv.well_formed:
-        advice += [*dims.inferred_groups(conv), *dtype.true_half(conv)]
+    advice = runnable(problem).advice(case, problem, findings, environment)
+    advice += known_faults.matches(problem, case.attempts, environment)
     covered = {finding.code for finding in findings if finding.severity == "error"}
-    if any(finding.severity == "error" for finding in advice):  # the other faults only follow from the order
+    if any(finding.severity == "error" for finding in advice):  # the other faults only follow from it
         for finding in findings:
             finding.candidates = []
         if findings:
             advice[0].cite_as(findings[0])
-    if "channel-mismatch" in covered:
-        covered.add("groups-inferred")
     return findings + [finding for finding in advice if finding.code not in covered]
 
 
-def _fault(conv: Conv, attempt: Attempt) -> Finding:
-    if attempt.outcome == "wrong":
-        finding = next(numerics.wrong_scale_type(conv), None)
-        if finding and attempt.check and attempt.check.all_zero:
-            finding.details.append("The result is all zeros.")
-    else:
-        finding = loader_failure(attempt.reason or "") or next(layout.misaligned(conv, "legacy"), None)
-        if attempt.logged and attempt.api == "legacy":
-            finding = finding or next(layout.too_large(conv), None)
-    return finding.citing(attempt) if finding else numerics.fault(conv, attempt)
+def _fault(problem: Problem, attempt: Attempt) -> Finding:
+    unloaded = loader_failure(attempt.reason or "") if attempt.outcome != "wrong" else None
+    finding = unloaded or runnable(problem).cause_of_fault(problem, attempt)
+    return finding.citing(attempt) if finding else numerics.fault(problem, attempt)
 
 
-def _one_api_only(conv: Conv, case: Case, environment: Environment) -> list[Finding]:
+def _one_api_only(problem: Problem, case: Case, environment: Environment) -> list[Finding]:
     running = {attempt.api for attempt in case.working + case.having(*FAULTS)}
     notes = []
     for api in {attempt.api for attempt in case.having("refused")} - running:
         refused = [attempt for attempt in case.attempts if attempt.api == api]
-        for finding in _refusals(conv.through(str(api)) if conv.api == "both" else conv, refused, environment):
+        for finding in _refusals(problem.through(str(api)) if problem.api == "both" else problem, refused, environment):
             other = "graph" if api == "legacy" else "legacy"
             if finding.code == "undetermined":
                 finding = replace(finding, code="one-api-only", message=f"the {api} API refuses it", details=[])
             details = [*finding.details, f"The {other} API accepts it, so this matters only to users of the {api} API."]
-            severity = "warning" if finding.category == "env" else "note"
+            severity: Severity = "warning" if finding.category == "env" else "note"
             notes.append(replace(finding, severity=severity, details=details, candidates=[]))
     return notes
 
 
-def _refusals(conv: Conv, attempts: list[Attempt], environment: Environment) -> list[Finding]:
+def _refusals(problem: Problem, attempts: list[Attempt], environment: Environment) -> list[Finding]:
     # The graph API first: it refuses less, so what stops it is the more basic fault.
     apis = sorted({attempt.api or "graph" for attempt in attempts})
     by_api = [
-        _explain(conv, [attempt for attempt in attempts if (attempt.api or "graph") == api], environment)
+        _explain(problem, [attempt for attempt in attempts if (attempt.api or "graph") == api], environment)
         for api in apis
     ]
     leading, *others = by_api
@@ -108,24 +109,25 @@ def _refusals(conv: Conv, attempts: list[Attempt], environment: Environment) -> 
     return leading
 
 
-def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> list[Finding]:
+def _explain(problem: Problem, attempts: list[Attempt], environment: Environment) -> list[Finding]:
     """Why one API did not run it. Never empty."""
     attempt = next((each for each in attempts if each.outcome == "refused"), attempts[0])
-    found = obstacles(conv, attempt.api or "graph", environment.sm, attempt.cudnn_version or environment.cudnn_version)
-    short = [(shortage, each) for each in attempts if (shortage := alloc.shortage_of(conv, each))]
-    if short and conv.well_formed:
+    environment = replace(environment, cudnn_version=attempt.cudnn_version or environment.cudnn_version)
+    found = runnable(problem).obstacles(problem, attempt.api or "graph", environment)
+    short = [(shortage, each) for each in attempts if (shortage := alloc.shortage_of(problem, each))]
+    if short and problem.well_formed:
         shortage, attempt = min(short, key=lambda pair: pair[0].needed)
-        return [alloc.explain(conv, attempt, shortage).citing(attempt)]
+        return [alloc.explain(problem, attempt, shortage).citing(attempt)]
     if excluded := [each for each in attempts if each.outcome == "skipped"]:
-        return [algo.ruled_out(conv, excluded)]
-    plain = status.self_explaining(attempt.status, attempt.reason) or alloc.workspace_reason(conv, attempt)
-    if plain and not (plain.code == "unsupported-gpu" and (found or conv.pinned is not None)):
+        return [ruled_out(problem, excluded)]
+    plain = status.self_explaining(attempt.status, attempt.reason) or alloc.workspace_reason(problem, attempt)
+    if plain and not (plain.code == "unsupported-gpu" and (found or problem.pinned is not None)):
         return [plain.citing(attempt)]
     refusal = attempt.status is None or is_kind(attempt.status, *_REFUSALS)
-    if not found and "groupCount" in (attempt.reason or "") and conv.inferred_groups != conv.groups:
-        found = [dims.channel_mismatch(conv)]  # the calls that compute y's size do not infer groups
+    if not found and (cause := runnable(problem).cause_of_refusal(problem, attempt)):
+        found = [cause]
     # An index that overflows can end in any status.
-    if found and (refusal or not conv.well_formed or found[0].category == "limit"):
+    if found and (refusal or not problem.well_formed or found[0].category == "limit"):
         return [found[0].citing(attempt), *found[1:]]
     if is_kind(attempt.status, "BAD_PARAM_MISALIGNED"):
         return [Finding("misaligned-pointer", "a pointer is less aligned than its tensor declares").citing(attempt)]
@@ -136,49 +138,43 @@ def _explain(conv: Conv, attempts: list[Attempt], environment: Environment) -> l
     else:
         causes = usual_causes(attempt.status, attempt.call, sizes_checked=True)
         finding = Finding("undetermined", f"cuDNN {what} it, and gives no reason", causes)
-    finding.candidates = single_changes(conv, environment.sm)
+    finding.candidates = single_changes(problem, environment)
     return [finding.citing(attempt)]
 
 
-def _of_fragment(fragment: Fragment, case: Case) -> list[Finding]:
+def _of_a_part(case: Case, environment: Environment) -> list[Finding]:
+    """For a subject that cannot be run."""
     attempt = next(iter(case.having("refused", *FAULTS)), None)
-    found = dims.impossible(fragment) or list(layout.bad_strides(fragment))
     if attempt is None:
-        return found
-    if attempt.api == "legacy" and is_kind(attempt.status, "NOT_SUPPORTED"):
-        found = found or list(layout.too_large(fragment))
-    if is_kind(attempt.status, "NOT_SUPPORTED") and stage_of(attempt.call) == "tensor" and fragment.x is None:
-        found = found or [layout.refused_descriptor(str(attempt.call))]
+        return []
+    subject = case.subject
+    found = operation_of(subject).explain(subject, attempt, environment)
+    if is_kind(attempt.status, "NOT_SUPPORTED") and stage_of(attempt.call) == "tensor" and not subject.has_sizes:
+        found = found or [status.refused_descriptor(str(attempt.call))]
     finding = (
         status.self_explaining(attempt.status, attempt.reason)
         or next(iter(found), None)
         or status.from_reason(attempt.reason)
-        or _unexplained_fragment(fragment, attempt)
+        or _unexplained(subject, attempt)
     )
     return [finding.citing(attempt), *found[1:]]
 
 
-def _unexplained_fragment(fragment: Fragment, attempt: Attempt) -> Finding:
+def _unexplained(subject: Subject, attempt: Attempt) -> Finding:
+    noun = with_article(operation_of(Unknown() if subject.is_blank else subject).noun)
     if attempt.outcome == "wrong":
-        return Finding("wrong-result", "a convolution gave wrong values")
+        return Finding("wrong-result", f"{with_article(operation_of(subject).noun)} gave wrong values")
     if attempt.call == PYTORCH_ENGINE_SEARCH:
         return Finding("undetermined", "PyTorch found no engine, and hides why each one failed", [_OF_NO_ENGINE])
     if attempt.call == ALGORITHM_SEARCH:
         return Finding("undetermined", "the framework found no algorithm for a convolution", [_OF_NO_ALGORITHM])
-    subject = attempt.call or ("a convolution" if fragment != Fragment() else "a call to cuDNN")
-    if attempt.call == ENGINE_SEARCH:
-        subject = "the search for an engine"
+    what = "the search for an engine" if attempt.call == ENGINE_SEARCH else attempt.call or noun
     if tells(attempt.reason):
-        return Finding("undetermined", f"{subject} failed: {shorten(str(attempt.reason), 200)}")
+        return Finding("undetermined", f"{what} failed: {shorten(str(attempt.reason), 200)}")
     causes = usual_causes(attempt.status, attempt.call)
-    return Finding("undetermined", f"{subject} failed, and the text shows too little to say why", causes)
+    return Finding("undetermined", f"{what} failed, and the text shows too little to say why", causes)
 
 
-def findings_of(cases: list[Case], environment: Environment, indices: Iterable[int] | None = None) -> list[Finding]:
+def findings_of(cases: Iterable[Case], environment: Environment) -> list[Finding]:
     """The findings of these cases, each pointing at its own."""
-    findings = []
-    for index in range(len(cases)) if indices is None else indices:
-        for finding in diagnose(cases[index], environment):
-            finding.convolutions = [index]
-            findings.append(finding)
-    return findings
+    return [replace(finding, cases=[case]) for case in cases for finding in diagnose(case, environment)]

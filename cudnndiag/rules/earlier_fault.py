@@ -1,10 +1,10 @@
 """A kernel that faults ruins its CUDA context. cuDNN is often the next to touch it, and then gets the blame."""
 
-from cudnndiag.model.evidence import PYTORCH_ENGINE_SEARCH
-from cudnndiag.model.finding import Finding, Fix
-from cudnndiag.model.status import is_kind
-from cudnndiag.model.words import plural
-from cudnndiag.parse.observed import Failure, KernelFault, Observed
+from cudnndiag.core.evidence import PYTORCH_ENGINE_SEARCH
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.status import is_kind
+from cudnndiag.core.words import plural
+from cudnndiag.logs.observed import Failure, KernelFault, Observed
 
 # What cuDNN returns when the context no longer works.
 _OF_A_RUINED_CONTEXT = (
@@ -48,5 +48,5 @@ def take_earlier_fault(observed: Observed) -> Finding | None:
         finding.details.append(f"After that no work can run on the GPU, which explains the {calls} from cuDNN.")
         finding.citing(following[0].attempt)
     summary = "run it again so that the error is raised on the line that starts this kernel"
-    finding.fixes = [Fix(summary, "CUDA_LAUNCH_BLOCKING=1 cudnndiag run -- python your_program.py")]
+    finding.fixes = [Fix(summary, "CUDA_LAUNCH_BLOCKING=1 cudnndiag run -- python your_program.py", is_next_step=True)]
     return finding

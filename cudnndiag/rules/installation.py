@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.status import version_tuple
+from cudnndiag.core.words import listing, shorten
 from cudnndiag.install import linker, repairs
 from cudnndiag.install.inventory import Inventory, Part
 from cudnndiag.install.parts import TENSOR_IR, TENSOR_IR_SHIPPED_FROM, version_of
 from cudnndiag.install.survey import Survey
 from cudnndiag.install.wheels import CudnnRequirement, Wheel, cuda_of
-from cudnndiag.model.finding import Finding, Fix
-from cudnndiag.model.status import version_tuple
-from cudnndiag.model.words import listing, shorten
 
 _NEEDS = re.compile(r"([\w.+-]+\.so[.\d]*): cannot open shared object")
 _SYSTEM_PACKAGES = {"libz.so.1": "zlib1g", "libstdc++.so.6": "libstdc++6"}

@@ -1,13 +1,14 @@
-"""Matches a convolution against the table of faults in particular cuDNN versions."""
+"""Matches a problem against the table of faults in particular cuDNN versions."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from cudnndiag.model.conv import Conv
-from cudnndiag.model.evidence import Attempt, Environment
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.resources import table
-from cudnndiag.model.status import version_tuple
+from cudnndiag.core.evidence import Attempt, Environment
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.registry import runnable
+from cudnndiag.core.resources import table
+from cudnndiag.core.status import version_tuple
+from cudnndiag.core.subjects import Problem
 
 Fault = dict[str, Any]
 
@@ -31,46 +32,24 @@ def faults_of(environment: Environment) -> Iterator[Fault]:
             yield fault
 
 
-def _fits(fault: Fault, conv: Conv) -> bool:
-    switches = {
-        "strided": max(conv.stride) > 1,
-        "dilated": max(conv.dilation) > 1,
-        "depthwise": conv.w[1] == 1 and conv.x[1] > 1,
-        "bias": conv.bias and not conv.activation,
-        "tf32": conv.dtype == "f32" and conv.math != "fma",
-    }
-    return (
-        conv.pass_ in fault.get("passes", [conv.pass_])
-        and conv.dtype in fault.get("dtypes", [conv.dtype])
-        and fault.get("layout", conv.layout) == conv.layout
-        and fault.get("spatial_axes", len(conv.pad)) == len(conv.pad)
-        and max(tensor.elements for tensor in conv.tensors.values()) >= fault.get("least_elements", 0)
-        and conv.x[0] >= fault.get("least_batch", 0)
-        and all(value for name, value in switches.items() if fault.get(name))
-    )
-
-
-def _concerns(fault: Fault, conv: Conv, attempt: Attempt) -> bool:
-    if "engine" not in fault:
-        return True
-    # The legacy API hides which engine runs, and a fused graph numbers its engines differently.
-    if attempt.api != "graph" or attempt.id is None or conv.activation:
-        return bool(fault.get("or_unknown_engine"))
-    return bool(attempt.id == fault["engine"])
-
-
-def matches(conv: Conv, attempts: list[Attempt], environment: Environment) -> Iterator[Finding]:
+def matches(problem: Problem, attempts: list[Attempt], environment: Environment) -> Iterator[Finding]:
     used = [attempt for attempt in attempts if attempt.outcome != "refused" and not attempt.step]
+    operation = runnable(problem)
     for fault in _applying(environment):
-        concerned = [attempt for attempt in used if _concerns(fault, conv, attempt)]
-        if not concerned or not _fits(fault, conv):
+        if fault["operation"] != problem.kind:
+            continue
+        concerned = [attempt for attempt in used if operation.has_known_fault(problem, fault, attempt)]
+        if not concerned:
             continue
         right_here = all(attempt.verified for attempt in concerned)
         details = [f"Source: {fault['source']}."]
+        pending = None
         if right_here:
             details.append("The values were right in this run.")
         elif not any(attempt.check or attempt.outcome == "crashed" for attempt in concerned):
-            details.append("Only running it on a GPU shows whether this convolution is affected.")
+            details.append(pending := f"Only running it on a GPU shows whether this {operation.noun} is affected.")
         where = f" on sm{fault['sm']}" if "sm" in fault else ""
         message = f"in cuDNN {environment.cudnn_version}{where}, {fault['effect']}"
-        yield Finding("known-fault", message, details, severity="note" if right_here else "warning")
+        yield Finding(
+            "known-fault", message, details, severity="note" if right_here else "warning", until_replayed=pending
+        )

@@ -1,11 +1,11 @@
 """The doubts that a text leaves, and the summary of its report."""
 
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.reasons import tells
-from cudnndiag.model.report import Report
-from cudnndiag.model.verdict import conclude
-from cudnndiag.model.words import plural
-from cudnndiag.parse.observed import Alarm, AlarmKind, Observed
+from cudnndiag.core.evidence import counted
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.reasons import tells
+from cudnndiag.core.report import Report
+from cudnndiag.core.verdict import conclude
+from cudnndiag.logs.observed import Alarm, AlarmKind, Observed
 
 # A recovered error or a rejected plan shows cuDNN at work, as an execution does.
 _OF_WORK = ("recovered-error",)
@@ -13,12 +13,12 @@ _GRAVEST_FIRST: tuple[AlarmKind, ...] = ("cudnn", "death", "exception", "error-l
 
 
 def conclude_log(report: Report, observed: Observed, of_program: bool, ending: str | None) -> Report:
-    findings, cases = report.findings, report.convolutions
-    executed = sum(case.executions > 0 for case in cases)
+    findings, cases = report.findings, report.cases
+    executed = [case for case in cases if case.executions]
     # A harmless message is ok as a paste, but says nothing of a whole program.
     harmless = observed.harmless_work or (bool(cases) and any(each.code in _OF_WORK for each in findings))
     report.basis.gaps = list(observed.gaps)
-    report.basis.shows_work = executed > 0 or observed.latest is not None or (harmless and not of_program)
+    report.basis.shows_work = bool(executed) or observed.latest is not None or (harmless and not of_program)
     if errors := [finding for finding in findings if finding.severity == "error"]:
         unknown = errors[0].code == "undetermined" and not tells(errors[0].reason)
         report.summary = "the text shows a failure, but not its cause" if unknown else errors[0].message
@@ -44,11 +44,9 @@ def conclude_log(report: Report, observed: Observed, of_program: bool, ending: s
     elif any(case.verdict == "undetermined" for case in cases):
         report.summary = "cuDNN refused something, and the log does not show if it mattered"
     elif executed:
-        report.summary = (
-            f"{plural(executed, 'convolution pass')} executed, and no failure is shown (values not checked)"
-        )
+        report.summary = f"{counted(executed)} executed, and no failure is shown (values not checked)"
     elif observed.latest is not None:
-        report.summary = f"{plural(len(cases), 'convolution pass')} seen, and no failure is shown (values not checked)"
+        report.summary = f"{counted(cases)} seen, and no failure is shown (values not checked)"
     elif report.basis.shows_work:
         report.summary = "this message reports no failure"
     else:
@@ -68,7 +66,7 @@ def _alarm(observed: Observed, findings: list[Finding], of_program: bool) -> Ala
 
 def _nothing_logged(observed: Observed, described: bool, of_program: bool) -> Finding:
     if described:
-        message = "a convolution is described, but the text does not show it being executed"
+        message = "an operation is described, but the text does not show it being executed"
         details = ["If the program failed, the cause is in its own error output, which this command reads too."]
     elif observed.records == 0 and not of_program:
         message = "the text holds no record of cuDNN's log"
@@ -76,13 +74,13 @@ def _nothing_logged(observed: Observed, described: bool, of_program: bool) -> Fi
     elif observed.records == 0:
         message = "cuDNN logged nothing"
         details = [
-            "The program may not have used cuDNN: no convolution, no GPU, or torch.backends.cudnn.enabled = False.",
+            "The program may not use cuDNN: no such layer, no GPU, or torch.backends.cudnn.enabled = False.",
             "A container, ssh or a job launcher may have dropped the variables. Set CUDNN_LOGLEVEL_DBG=3 and "
             "CUDNN_LOGDEST_DBG=cudnn.%i.log where the program really runs, and give that file to `cudnndiag log`.",
             "A program that takes the log over with a callback must print it: in Julia, set JULIA_DEBUG=CUDNN,cuDNN.",
         ]
     elif observed.has_arguments:
-        message = "no convolution reached cuDNN"
+        message = "cuDNN was started, but was given nothing to run"
         details = ["If the program failed, the cause is in its own error output, which this command reads too."]
     else:
         message, details = "the log has no arguments", ["Log with CUDNN_LOGLEVEL_DBG=3, as `cudnndiag run` does."]

@@ -1,34 +1,36 @@
 """From what was read in logs and pastes to a report, by the same rules as for a live run."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
-from cudnndiag.model.command import command_of
-from cudnndiag.model.conv import Conv, Fragment
-from cudnndiag.model.evidence import Attempt, Case, Environment
-from cudnndiag.model.finding import Finding, merged
-from cudnndiag.model.report import Report
-from cudnndiag.model.status import SUCCESS, version_tuple
-from cudnndiag.model.words import listing, plural
-from cudnndiag.parse.observed import Entry, Failure, Observed
-from cudnndiag.rules import dims, numerics
+from cudnndiag.core.evidence import Attempt, Case, Environment
+from cudnndiag.core.finding import Finding, merged
+from cudnndiag.core.registry import operation_of, runnable
+from cudnndiag.core.report import Report
+from cudnndiag.core.status import SUCCESS
+from cudnndiag.core.subjects import Problem
+from cudnndiag.core.words import listing, plural
+from cudnndiag.logs.observed import Entry, Failure, Observed
 from cudnndiag.rules.attribution import as_run, failures_by_subject, overcome
 from cudnndiag.rules.diagnose import diagnose
 from cudnndiag.rules.earlier_fault import take_earlier_fault
+from cudnndiag.rules.fixes import offer_untested
 from cudnndiag.rules.log_verdict import conclude_log
 from cudnndiag.rules.messages import stated
-from cudnndiag.rules.offers import offer_untested
 
 _FEW_RECORDS = 50  # a paste, whose reader sees every line
 _MOST_ATTEMPTS = 200
 
 
-def report_of(observed: Observed, of_program: bool = False, ending: str | None = None) -> Report:
-    """`ending` says how a program ended, if not with 0."""
+def report_of(
+    observed: Observed, of_program: bool = False, ending: str | None = None, known: Iterable[Finding] = ()
+) -> Report:
+    """`ending` says how a program ended, if not with 0. `known` are findings from outside the text."""
     earlier = take_earlier_fault(observed)
     by_subject = failures_by_subject(observed)
     cases: list[Case] = []
-    findings = [*filter(None, [earlier]), *observed.findings.values(), *_cuda_errors(observed)]
+    findings = [*filter(None, [earlier]), *known, *_cuda_errors(observed)]
     searched = 0
     for key in dict.fromkeys([*observed.entries, *by_subject]):
         entry, failures = observed.entries.get(key), by_subject.get(key, [])
@@ -37,25 +39,21 @@ def report_of(observed: Observed, of_program: bool = False, ending: str | None =
         if entry is None and not telling:
             continue
         case, own = _judged(entry, telling, failures, observed)
-        if case.conv != Fragment():
+        if not case.subject.is_blank:
             for finding in own:
-                finding.convolutions = [len(cases)]
+                finding.cases = [case]
             cases.append(case)
         findings += own
     findings = merged(stated(observed, findings) + _notes(observed, searched, findings))
     for finding in findings:
-        offer_untested(
-            finding,
-            [conv for index in finding.convolutions for conv in cases[index].passes],
-            observed.environment.sm,
-        )
+        offer_untested(finding, [problem for case in finding.cases for problem in case.passes], observed.environment)
     return conclude_log(_report(observed, cases, findings), observed, of_program, ending)
 
 
 def _cuda_errors(observed: Observed) -> list[Finding]:
     details = "CUDA reports faults late, so the kernel may be any that ran before, cuDNN's or not."
     return [
-        Finding("undetermined", f"CUDA reported: {words}", [details], count=count)
+        Finding("undetermined", f"CUDA reported: {words}", [details], count=count, reported_late=True)
         for words, count in observed.cuda_errors.items()
     ]
 
@@ -63,9 +61,9 @@ def _cuda_errors(observed: Observed) -> list[Finding]:
 def _executed(entry: Entry | None) -> list[Attempt]:
     ways: Counter[tuple[str | None, int | None, str | None]] = Counter()
     knobs = {}
-    for way, count in (+entry.executions).items() if entry else ():
-        ways[way.api, way.id, way.version] += count
-        knobs[way.api, way.id, way.version] = way.knobs
+    for execution, count in (+entry.executions).items() if entry else ():
+        ways[execution.api, execution.id, execution.version] += count
+        knobs[execution.api, execution.id, execution.version] = execution.knobs
     returned = SUCCESS if entry and entry.confirmed else None
     return [
         Attempt(api, "ok", number, version, returned, knobs=knobs[api, number, version], logged=True)
@@ -86,16 +84,18 @@ def _judged(
         )
     )
     described = telling[0].described if telling else entry.described if entry else failures[0].described
-    conv = described.conv
-    if isinstance(conv, Conv):
-        conv = _with_bias(conv if telling or entry is None else as_run(entry), observed)
+    subject, as_logged = described.subject, described.as_logged
+    if isinstance(subject, Problem) and entry and not telling:
+        subject = as_run(entry)
+        as_logged = next((each.as_logged for each in reversed(+entry.executions) if each.subject == subject), as_logged)
+    subject = operation_of(subject).completed_by(subject, observed.marks)
     if (
-        isinstance(conv, Conv)
-        and len({failure.attempt.id for failure in telling if failure.attempt.api == conv.api}) > 1
+        isinstance(subject, Problem)
+        and len({each.attempt.id for each in telling if each.attempt.api == subject.api}) > 1
     ):
-        conv = conv.unpinned()
-    case = Case(conv, assumed=described.assumed, executions=sum((+entry.executions).values()) if entry else 0)
-    case.command = command_of(case.passes) if isinstance(conv, Conv) else None
+        subject = subject.unpinned()
+    executions = sum((+entry.executions).values()) if entry else 0
+    case = Case(subject, assumed=described.assumed, executions=executions, as_logged=as_logged)
     if telling:
         case.attempts, case.verdict = [failure.attempt for failure in telling[:_MOST_ATTEMPTS]], "failed"
         findings = _of_failure(case, telling, observed)
@@ -113,14 +113,10 @@ def _judged(
     return case, findings
 
 
-def _with_bias(conv: Conv, observed: Observed) -> Conv:
-    return conv.but(bias=True) if (conv.pass_, conv.y) in observed.biased and conv.api == "legacy" else conv
-
-
 def _of_failure(case: Case, telling: list[Failure], observed: Observed) -> list[Finding]:
-    subjects = [Case(case.conv, [failure.attempt], "failed") for failure in telling[:_MOST_ATTEMPTS]]
+    subjects = [Case(case.subject, [failure.attempt], "failed") for failure in telling[:_MOST_ATTEMPTS]]
     # Without sizes, failures of different calls have nothing to do with each other.
-    apart = isinstance(case.conv, Fragment) and case.conv.x is None
+    apart = not case.subject.has_sizes
     groups = (
         zip(subjects, ([failure] for failure in telling), strict=False) if apart else [(_first_only(case), telling)]
     )
@@ -152,25 +148,15 @@ def _may_have_gone_on(finding: Finding, failures: list[Failure], observed: Obser
 
 def _of_silence(case: Case, entry: Entry | None, environment: Environment) -> list[Finding]:
     """The rules apply also where no error was logged: early versions log none, and errors can be switched off."""
-    conv = case.conv
-    if not isinstance(conv, Conv):
-        found = dims.impossible(conv)
-    elif entry and entry.confirmed:
-        found = []
-    else:
-        found = dims.impossible(conv)
-        before_9 = version_tuple(environment.cudnn_version or "9") < (9,)
-        if not found and conv.api == "legacy" and conv.inferred_groups != conv.groups and before_9:
-            found = [dims.channel_mismatch(conv)]
-        for finding in found:
-            finding.details.append("The log shows no status for this call.")
+    subject, operation = case.subject, operation_of(case.subject)
+    found = operation.unlogged_faults(subject, bool(entry and entry.confirmed), environment)
     if found:
         case.verdict, case.attempts = "failed", [replace(each, outcome="refused", by="rules") for each in case.attempts]
         case.executions = 0
         return found
-    if not isinstance(conv, Conv):
+    if not isinstance(subject, Problem):
         return []
-    findings = diagnose(case, environment) + (list(numerics.zero_alpha(conv)) if case.executions else [])
+    findings = diagnose(case, environment) + (runnable(subject).faults_of_execution(subject) if case.executions else [])
     if any(finding.severity == "error" for finding in findings):
         case.verdict = "failed"
     return findings

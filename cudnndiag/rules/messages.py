@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
-from cudnndiag.model.finding import Finding, Fix
-from cudnndiag.model.resources import table
-from cudnndiag.model.words import listing
-from cudnndiag.parse.observed import Observed, Statement
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.resources import table
+from cudnndiag.core.words import listing
+from cudnndiag.logs.loader import loader_statement
+from cudnndiag.logs.observed import Observed, Statement
 
 
 def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
@@ -14,18 +16,23 @@ def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
     entries = table("messages")
     unexplained = [each for each in others if each.category == "undetermined" and each.severity == "error"]
     findings, first_of_topic = list(_mixed_folders(observed)), dict[str, str]()
+    once: dict[str, Finding] = {}
     explained = bool(findings)
     for statement in sorted(observed.statements, key=lambda each: list(entries).index(each.name)):
         entry = entries[statement.name]
         if entry.get("if_failed") and not unexplained:
             continue
-        if first_of_topic.setdefault(entry.get("topic", statement.name), statement.name) == statement.name:
+        if statement.name in once:
+            once[statement.name].count += observed.statements[statement]
+        elif first_of_topic.setdefault(entry.get("topic", statement.name), statement.name) == statement.name:
             findings.append(finding_of(statement, 1 if entry.get("if_failed") else observed.statements[statement]))
             explained |= entry.get("explains", False)
+            if entry.get("once"):
+                once[statement.name] = findings[-1]
     if explained and unexplained:
         findings[0].cite_as(unexplained[0])
         others = [each for each in others if not any(each is other for other in unexplained)]
-    return findings + others
+    return findings + list(_recoveries(observed)) + others
 
 
 def finding_of(statement: Statement, count: int = 1) -> Finding:
@@ -34,8 +41,23 @@ def finding_of(statement: Statement, count: int = 1) -> Finding:
     for detail in entry.get("details", ()):
         with suppress(KeyError):
             finding.details.append(detail.format(**values))
+    finding.status, finding.call = values.get("status"), values.get("call")
     finding.fixes, finding.count = [Fix(**fix) for fix in entry.get("fixes", ())], count
     return finding
+
+
+def loader_failure(text: str) -> Finding | None:
+    statement = loader_statement(text)
+    return statement and finding_of(statement)
+
+
+def _recoveries(observed: Observed) -> Iterator[Finding]:
+    for missing in filter(None, map(loader_failure, observed.unloaded)):
+        yield replace(missing, severity="warning", details=["cuDNN went on without it, and may be slower for that."])
+    details = "The count is of traceback lines. They concern cuDNN's own attempts, not the call's result."
+    for call, (status, reason, trace, lines) in observed.recoveries.items():
+        message = f"{call} logged a traceback and went on"
+        yield Finding("recovered-error", message, [details], "note", status, call, reason, lines, trace=trace)
 
 
 def _mixed_folders(observed: Observed) -> Iterator[Finding]:

@@ -1,7 +1,8 @@
 """The command to run next, for a logged failure whose cause is not known, or lies in the installation."""
 
-from cudnndiag.model.finding import Fix
-from cudnndiag.model.report import Report
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.registry import operation_of
+from cudnndiag.core.report import Report
 from cudnndiag.rules.causes import usual_causes
 
 _RUN = "cudnndiag run -- python your_program.py"
@@ -10,21 +11,27 @@ _RUN = "cudnndiag run -- python your_program.py"
 def add_next_steps(report: Report) -> None:
     for finding in report.findings:
         if (
-            finding.fixes
+            any(fix.command or not finding.cases for fix in finding.fixes)
             or finding.severity == "note"
             or finding.code in ("nothing-logged", "program-failed", "values-unchecked")
         ):
             continue
-        command = next(filter(None, (report.convolutions[index].command for index in finding.convolutions)), None)
+        case = next((each for each in finding.cases if each.command), None)
         if finding.category == "env" or finding.call == "cudnnCreate":
-            finding.fixes.append(Fix("on that machine, check the installation and the GPU", "cudnndiag doctor"))
+            _add(finding, "on that machine, check the installation and the GPU", "cudnndiag doctor")
         elif finding.category == "undetermined" or finding.code in ("wrong-result", "known-fault"):
             if finding.code == "execution-fault":
                 finding.details += usual_causes(finding.status, finding.call)
-            if command:
-                pinned = "--engine" in command or "--algo" in command
-                finding.fixes.append(Fix("on that GPU, run the convolution alone", command + " --all" * (not pinned)))
-            pasted = not finding.trace.startswith(("I! ", "E! ", "W! ")) and finding.code != "known-fault"
-            if (pasted or not command) and report.command is None:
-                blocking = "CUDA_LAUNCH_BLOCKING=1 " * (finding.code == "execution-fault" or "CUDA" in finding.message)
-                finding.fixes.append(Fix("log the program, to see the call and its arguments", blocking + _RUN))
+            if case:
+                pinned = any(problem.pinned is not None for problem in case.passes)
+                summary = f"on that GPU, run the {operation_of(case.subject).noun} alone"
+                _add(finding, summary, f"{case.command}{'' if pinned else ' --all'}")
+            pasted = not finding.cites_log and finding.code != "known-fault"
+            lacks_arguments = case is None and not any(each.subject.has_sizes for each in finding.cases)
+            if (pasted or lacks_arguments) and report.command is None:
+                blocking = "CUDA_LAUNCH_BLOCKING=1 " * finding.reported_late
+                _add(finding, "log the program, to see the call and its arguments", blocking + _RUN)
+
+
+def _add(finding: Finding, summary: str, command: str) -> None:
+    finding.fixes.append(Fix(summary, command, is_next_step=True))

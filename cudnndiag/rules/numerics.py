@@ -1,33 +1,17 @@
-"""Judges a comparison with the reference, and words what went wrong in a convolution that cuDNN accepted."""
+"""Words what went wrong in an operation that cuDNN accepted."""
 
 from collections.abc import Iterator
 
-from cudnndiag.model.conv import PASS_NAMES, RESULTS, Conv
-from cudnndiag.model.dtypes import scale_type_for
-from cudnndiag.model.evidence import Attempt, Check
-from cudnndiag.model.finding import Candidate, Finding
-from cudnndiag.model.words import plural
+from cudnndiag.core.evidence import Attempt, Check
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.registry import runnable
+from cudnndiag.core.subjects import Problem
+from cudnndiag.core.words import plural
 
 ENGINE_FAULTS = (
     "wrong-result", "unwritten-output", "nan-output", "out-of-bounds-write", "unstable-result", "execution-fault",
     "hang",
 )  # fmt: skip
-_C_TYPES = {"f16": "half", "f32": "float", "f64": "double"}
-
-
-def is_wrong(conv: Conv, check: Check) -> bool:
-    # Rounding may vary from run to run, unless determinism was asked for.
-    return check.damaged or bool(check.varies and conv.deterministic)
-
-
-def why_unchecked(conv: Conv, check: Check) -> str | None:
-    if check.informative:
-        return None
-    return (
-        "alpha is 0, so the sums do not reach the result"
-        if not conv.alpha
-        else "the right result is nearly all zeros, as where the filter meets only padding"
-    )
 
 
 def kind_of(attempt: Attempt) -> str:
@@ -45,12 +29,13 @@ def kind_of(attempt: Attempt) -> str:
     return max(counts, key=counts.__getitem__)
 
 
-def fault(conv: Conv, attempt: Attempt) -> Finding:
+def fault(problem: Problem, attempt: Attempt) -> Finding:
     code, check = kind_of(attempt), attempt.check
-    who = attempt.label(conv.pass_)
-    what = "bias gradient" if attempt.step else PASS_NAMES[conv.layer_pass]
+    operation = runnable(problem)
+    who = attempt.label(problem.pass_)
+    what = operation.pass_title(problem)
     if attempt.step:
-        who = "cudnnConvolutionBackwardBias"
+        who, what = operation.step_calls[attempt.step], attempt.step.replace("-", " ")
     message = {
         "hang": f"{who} gave no answer in the {what}",
         "execution-fault": f"{who} failed while it ran the {what}",
@@ -62,14 +47,14 @@ def fault(conv: Conv, attempt: Attempt) -> Finding:
     }[code]
     if code == "wrong-result" and attempt.logged:
         message = f"the program found wrong values in the {what}"
-    details = list(_damage(conv, check)) if check else []
+    details = list(_damage(problem, check)) if check else []
     if attempt.by != "cudnn" and attempt.reason:
         details.append(attempt.reason)
     if attempt.knobs:
         details.append("knobs: " + " ".join(f"{name}={value}" for name, value in attempt.knobs))
-    if attempt.id is not None and check and conv.pinned is None:
+    if attempt.id is not None and check and problem.pinned is None:
         details.append(_who_would_use(attempt))
-    return Finding(code, message, details, culprit=attempt).citing(attempt)
+    return Finding(code, message, details, culprit=attempt, reported_late=code == "execution-fault").citing(attempt)
 
 
 def _who_would_use(attempt: Attempt) -> str:
@@ -87,7 +72,7 @@ def _who_would_use(attempt: Attempt) -> str:
     return "PyTorch blocks the heuristics' first choice, so it would use this one."
 
 
-def _damage(conv: Conv, check: Check) -> Iterator[str]:
+def _damage(problem: Problem, check: Check) -> Iterator[str]:
     counts = {"wrong": check.wrong, "never written": check.unwritten, "NaN or infinite": check.nan}
     if check.bad:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
@@ -100,7 +85,7 @@ def _damage(conv: Conv, check: Check) -> Iterator[str]:
             str(low) if low == high else f"{low}..{high}" for low, high in zip(*check.bounds, strict=True)
         )
         got = "not a number" if check.example.got is None else f"{check.example.got:.6g}"
-        name = RESULTS[conv.pass_] if conv.pass_ == "fwd" else f"d{RESULTS[conv.pass_]}"
+        name = runnable(problem).result_name(problem, check)
         yield f"within [{ranges}]; {name}{list(check.example.position)} is {got}, not {check.example.expected:.6g}"
     for stray in check.strays:
         yield f"{plural(stray.bytes, 'byte')} changed {stray.place}, the first at byte {stray.offset:,}"
@@ -108,46 +93,11 @@ def _damage(conv: Conv, check: Check) -> Iterator[str]:
         yield "A second run on the same inputs gave another result."
 
 
-def wrong_scale_type(conv: Conv) -> Iterator[Finding]:
-    result = conv.tensor(RESULTS[conv.pass_]).dtype
-    wanted = scale_type_for(result)
-    if conv.scale_type in (None, wanted):
-        return
-    assert conv.scale_type is not None
-    yield Finding(
-        "scale-type",
-        f"alpha and beta are passed as {_C_TYPES[conv.scale_type]}, "
-        f"but for {result} tensors cuDNN reads a {_C_TYPES[wanted]}",
-        ["It cannot tell, so it returns SUCCESS and scales by what the bytes happen to mean: 1.0 becomes about 0."],
-        candidates=[
-            Candidate(
-                f"pass alpha and beta as {_C_TYPES[wanted]}",
-                conv.but(scale_type=wanted),
-                f"{_C_TYPES[wanted]} alpha = {conv.alpha:g}, beta = {conv.beta:g};",
-            )
-        ],
-    )
-
-
 def unchecked(attempt: Attempt) -> Finding:
     finding = Finding("values-unchecked", f"it ran, but its values were not checked: {attempt.unchecked}")
     finding.severity = "warning"
-    if "NVRTC" in (attempt.unchecked or ""):
+    if attempt.lacks_kernels:
         finding.details = [
             "Install an NVRTC that suits the driver: nvidia-cuda-nvrtc-cu12 for CUDA 12, or nvidia-cuda-nvrtc for 13."
         ]
     return finding
-
-
-def zero_alpha(conv: Conv) -> Iterator[Finding]:
-    """For a log, which shows the value that cuDNN read and not the type in which it was passed."""
-    if conv.alpha != 0:
-        return
-    wanted = _C_TYPES[scale_type_for(conv.tensor(RESULTS[conv.pass_]).dtype)]
-    yield Finding(
-        "zero-alpha",
-        "alpha is logged as 0, so the convolution adds nothing to the result",
-        [f"A 1.0 passed in another host type than {wanted} reads so. cuDNN still returns SUCCESS."],
-        severity="warning" if conv.beta else "error",
-        candidates=[Candidate(f"pass alpha and beta as {wanted}", conv.but(alpha=1.0), f"{wanted} alpha = 1;")],
-    )

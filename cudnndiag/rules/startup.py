@@ -1,18 +1,18 @@
-"""Why a worker could not start: the driver, the library or the handle. None of it is the convolution's fault."""
+"""Why a worker could not start: the driver, the library or the handle. None of it is the operation's fault."""
 
 from pathlib import Path
-from typing import Any
 
+from cudnndiag.core.evidence import Environment
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.messages import StartFailure
+from cudnndiag.core.reasons import frames, innermost
+from cudnndiag.core.status import version_tuple
+from cudnndiag.core.words import shorten
 from cudnndiag.install.locate import Interpreter
-from cudnndiag.model.evidence import Environment
-from cudnndiag.model.finding import Finding, Fix
-from cudnndiag.model.reasons import frames, innermost
-from cudnndiag.model.status import version_tuple
-from cudnndiag.model.words import shorten
-from cudnndiag.parse.loader import loader_failure
 from cudnndiag.rules import status
+from cudnndiag.rules.messages import loader_failure
 
-_DOCTOR = Fix("check the installation", "cudnndiag doctor")
+RUN_DOCTOR = Fix("check the installation", "cudnndiag doctor", is_next_step=True)
 
 
 def no_cudnn(python: Interpreter, environment: Environment) -> Finding:
@@ -27,7 +27,7 @@ def no_cudnn(python: Interpreter, environment: Environment) -> Finding:
     )
 
 
-def failure(event: dict[str, Any], environment: Environment, library: Path | None) -> Finding:
+def failure(event: StartFailure, environment: Environment, library: Path | None) -> Finding:
     stage, message = event["stage"], event["message"]
     cause = innermost(frames(message))
     reason = cause.reason if cause else shorten(message, 400)
@@ -35,7 +35,7 @@ def failure(event: dict[str, Any], environment: Environment, library: Path | Non
         return _driver(message)
     if stage == "memory":
         finding = Finding("gpu-full", f"{environment.gpu} has too little free memory to start CUDA on it")
-        finding.fixes = [Fix("see who holds it", "nvidia-smi")]
+        finding.fixes = [Fix("see who holds it", "nvidia-smi", is_next_step=True)]
         return finding
     finding = loader_failure(f"{message}\n{event.get('output', '')}") or status.self_explaining(
         event.get("status"), reason
@@ -44,7 +44,7 @@ def failure(event: dict[str, Any], environment: Environment, library: Path | Non
         finding = Finding("gpu-full", f"{environment.gpu} has too little free memory for a cuDNN handle")
     if event.get("status"):
         finding.status, finding.call, finding.reason = event["status"], event["call"], reason or None
-    finding.fixes.append(_DOCTOR)
+    finding.fixes.append(RUN_DOCTOR)
     return finding
 
 
@@ -69,5 +69,5 @@ def _driver(message: str) -> Finding:
         }
         details = [hint for sign, hint in hints.items() if sign in message]
         finding = Finding("driver-unusable", f"the NVIDIA driver is installed, but unusable: {message}", details)
-    finding.fixes = [Fix("see what the driver says", "nvidia-smi")]
+    finding.fixes = [Fix("see what the driver says", "nvidia-smi", is_next_step=True)]
     return finding

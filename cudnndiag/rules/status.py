@@ -1,8 +1,8 @@
 """Failures that a status or cuDNN's reason explains alone."""
 
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.status import PREFIX, RENAMED, is_allocation_failure
-from cudnndiag.parse.loader import loader_failure
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.status import PREFIX, RENAMED, is_allocation_failure
+from cudnndiag.rules.messages import loader_failure
 
 _REASONS = {
     "% wDimA[1]": ("channel-mismatch", "the input's channels are no multiple of the filter's"),
@@ -50,3 +50,16 @@ def from_reason(reason: str | None) -> Finding | None:
         if sign in (reason or ""):
             return Finding(code, message, ["The sizes are not logged; CUDNN_LOGLEVEL_DBG=3 shows them."])
     return None
+
+
+def refused_descriptor(call: str) -> Finding:
+    """For NOT_SUPPORTED from a call that only describes a tensor, where the text does not give the sizes."""
+    return Finding(
+        "tensor-too-large",
+        f"{call} refused a tensor, most likely because it has 2^31 elements or more",
+        [
+            "No algorithm is involved at this point. The call also refuses a tensor with fewer than 3 or more than "
+            "8 axes, or with a negative stride."
+        ],
+        fixes=[Fix("use a smaller batch or a smaller input, so that every tensor stays under 2^31 elements")],
+    )

@@ -1,8 +1,8 @@
 """A program that exits with 0 has survived the errors that it printed."""
 
-from cudnndiag.model.finding import Finding
-from cudnndiag.model.status import is_kind
-from cudnndiag.parse.observed import Observed
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.status import is_kind
+from cudnndiag.logs.observed import Observed
 from cudnndiag.rules.messages import finding_of
 
 # A framework that cannot load or start cuDNN finishes too, on the CPU.
@@ -16,10 +16,9 @@ def _survivable(finding: Finding) -> bool:
     return finding.severity == "error" and not finding.call and finding.category != "env"
 
 
-def forgive_messages(observed: Observed) -> None:
+def forgive_messages(observed: Observed) -> list[Finding]:
     """Wrong values, a faulted kernel, a cuDNN that did not start, and cuDNN's own log still count."""
-    printed = [finding.message for finding in observed.findings.values() if _survivable(finding)]
-    observed.findings = {key: each for key, each in observed.findings.items() if not _survivable(each)}
+    printed = []
     for statement in list(observed.statements):
         if _survivable(finding := finding_of(statement)):
             printed.append(finding.message)
@@ -31,6 +30,7 @@ def forgive_messages(observed: Observed) -> None:
         if failure.from_message and attempt.outcome != "wrong" and not is_kind(attempt.status, *_NOT_STARTED):
             printed.append(attempt.status or attempt.trace.partition("\n")[0][:200])
             del observed.failures[key]
-    if printed:
-        message = "the program printed an error, and then finished"
-        observed.say(Finding("survived-error", message, list(dict.fromkeys(printed))[:5], "warning"))
+    details = list(dict.fromkeys(printed))[:5]
+    return [Finding("survived-error", "the program printed an error, and then finished", details, "warning")] * bool(
+        printed
+    )

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from cudnndiag.install.mapped import ENGINE_PARTS, engine_parts_in, mapped_libraries
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.constants import Kind, Pointwise
-from cudnndiag.worker.graph import pointwise_function
+from cudnndiag.worker.engines import pointwise_function
 from cudnndiag.worker.library import Cudnn, RefusalError
 
 

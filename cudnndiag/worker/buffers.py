@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from cudnndiag.model.exactness import poison_for
+from cudnndiag.core.dtypes import poison_for
 from cudnndiag.worker.launches import Device
 
 GUARD = 1 << 16  # a multiple of every alignment that an allocator gives

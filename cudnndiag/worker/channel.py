@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-Event = dict[str, Any]
+from cudnndiag.core.messages import Event
 
 
 class Channel:
@@ -20,7 +20,7 @@ class Channel:
         self._replies = os.fdopen(os.dup(1), "w", encoding="ascii")
         os.dup2(2, 1)
         self._trace = os.environ.get("CUDNNDIAG_TRACE")
-        self.requests: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> NoReturn:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from cudnndiag.worker.launches import SOURCE
+from cudnndiag.worker.launches import COMMON
 
 _DIGEST_BYTES = 32
 _SCRIPT = Path(__file__).with_name("nvrtc.py")
@@ -26,19 +26,22 @@ class CompileError(Exception):
 
 
 def cache_folder() -> Path:
-    root = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(root or os.path.expanduser("~/.cache")) / "cudnndiag"
+    try:
+        from platformdirs import user_cache_path
+    except ImportError:  # a checkout that was copied to a machine with no network
+        return Path(os.path.expanduser("~/.cache/cudnndiag"))
+    return user_cache_path("cudnndiag", appauthor=False)
 
 
-def kernel_image(sm: int, driver: int, near: Sequence[str] = ()) -> bytes:
-    source = SOURCE.read_bytes()
-    path = cache_folder() / f"kernels-{hashlib.sha256(source).hexdigest()[:16]}-sm{sm}-driver{driver}.bin"
+def kernel_image(source: Path, sm: int, driver: int, near: Sequence[str] = ()) -> bytes:
+    digest = hashlib.sha256(COMMON.read_bytes() + source.read_bytes()).hexdigest()[:16]
+    path = cache_folder() / f"kernels-{digest}-sm{sm}-driver{driver}.bin"
     with suppress(OSError):
         stored = path.read_bytes()
         # The driver trusts an image, and a damaged one can crash it.
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
-    image = _compile(sm, driver, near)
+    image = _compile(source, sm, driver, near)
     with suppress(OSError):  # a read-only home only costs time
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
@@ -67,12 +70,12 @@ def nvrtc_libraries(near: Sequence[str]) -> list[str]:
     return [*dict.fromkeys(found), *_LOADER_NAMES]
 
 
-def _compile(sm: int, driver: int, near: Sequence[str]) -> bytes:
+def _compile(source: Path, sm: int, driver: int, near: Sequence[str]) -> bytes:
     import subprocess  # only the first run needs it
 
     reasons = []
     for library in nvrtc_libraries(near):
-        words = [sys.executable, "-S", str(_SCRIPT), library, str(SOURCE), str(sm), str(driver)]
+        words = [sys.executable, "-S", str(_SCRIPT), library, str(source), str(sm), str(driver)]
         try:
             done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True)
         except OSError as error:

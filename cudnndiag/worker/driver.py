@@ -33,6 +33,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemFree_v2": (_Address,),
     "cuMemsetD8_v2": (_Address, c_ubyte, c_size_t),
     "cuMemcpyDtoH_v2": (c_void_p, _Address, c_size_t),
+    "cuMemcpyHtoD_v2": (_Address, c_char_p, c_size_t),
     "cuModuleLoadData": (POINTER(_Handle), c_char_p),
     "cuModuleGetFunction": (POINTER(_Handle), _Handle, c_char_p),
     # The function, the grid, the block, shared bytes, the stream, the arguments and `extra`.

@@ -3,10 +3,11 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from cudnndiag.worker import driver
 from cudnndiag.worker.compiler import CompileError, kernel_image
-from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
+from cudnndiag.worker.launches import DeviceError, Kernels, OutOfMemoryError
 
 _BLOCK = 256
 _BLOCKS_PER_SM = 16
@@ -19,6 +20,29 @@ class NoSuchDeviceError(Exception):
 
 def cuda_version_text(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
+
+
+class _Module:
+    def __init__(self, cuda: driver.Driver, most_blocks: int) -> None:
+        self._driver, self._most_blocks = cuda, most_blocks
+        self._kernels: dict[str, int] = {}
+        self.missing: str | None = None
+
+    def load(self, compiled: Callable[[], bytes]) -> None:
+        try:
+            self._module = self._driver.get("cuModuleLoadData", compiled())
+        except CompileError as error:
+            self.missing = str(error)
+        except DeviceError as error:
+            self.missing = f"the driver cannot load what this NVRTC compiled ({error})"
+
+    def launch(self, kernel: str, threads: int, *arguments: ctypes.Structure) -> None:
+        if kernel not in self._kernels:
+            self._kernels[kernel] = self._driver.get("cuModuleGetFunction", self._module, kernel.encode())
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        blocks = max(1, min(-(-threads // _BLOCK), self._most_blocks))
+        grid = (blocks, 1, 1, _BLOCK, 1, 1)
+        self._driver.call("cuLaunchKernel", self._kernels[kernel], *grid, 0, _DEFAULT_STREAM, pointers, None)
 
 
 class Gpu:
@@ -36,9 +60,9 @@ class Gpu:
         self.sm = 10 * major + minor
         self.driver_version: int = self._driver.get("cuDriverGetVersion")
         self.total_memory: int = self._driver.get("cuDeviceTotalMem_v2", self._device)
-        self.no_kernels: str | None = None
+        self.near: Sequence[str] = ()  # the libraries being diagnosed, whose NVRTC is preferred
         self._most_blocks = self._attribute(driver.MULTIPROCESSOR_COUNT) * _BLOCKS_PER_SM
-        self._kernels: dict[str, int] = {}
+        self._modules: dict[Path, _Module] = {}
 
     def _attribute(self, attribute: int) -> int:
         return int(self._driver.get("cuDeviceGetAttribute", attribute, self._device))
@@ -48,14 +72,11 @@ class Gpu:
         self._driver.call("cuCtxSetCurrent", self._driver.get("cuDevicePrimaryCtxRetain", self._device))
         self._events = [self._driver.get("cuEventCreate", 0) for _ in range(2)]
 
-    def load_kernels(self, near: Sequence[str] = ()) -> None:
-        """`near` are the libraries being diagnosed, whose NVRTC is preferred."""
-        try:
-            self._module = self._driver.get("cuModuleLoadData", kernel_image(self.sm, self.driver_version, near))
-        except CompileError as error:
-            self.no_kernels = str(error)
-        except DeviceError as error:
-            self.no_kernels = f"the driver cannot load what this NVRTC compiled ({error})"
+    def kernels(self, source: Path) -> Kernels:
+        if source not in self._modules:
+            module = self._modules[source] = _Module(self._driver, self._most_blocks)
+            module.load(lambda: kernel_image(source, self.sm, self.driver_version, self.near))
+        return self._modules[source]
 
     def free_memory(self) -> int:
         return int(self._driver.get("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t())))
@@ -75,13 +96,8 @@ class Gpu:
     def read(self, address: int, into: ctypes.Structure) -> None:
         self._driver.call("cuMemcpyDtoH_v2", ctypes.addressof(into), address, ctypes.sizeof(into))
 
-    def launch(self, kernel: str, threads: int, *arguments: ctypes.Structure) -> None:
-        if kernel not in self._kernels:
-            self._kernels[kernel] = self._driver.get("cuModuleGetFunction", self._module, kernel.encode())
-        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        blocks = max(1, min(-(-threads // _BLOCK), self._most_blocks))
-        grid = (blocks, 1, 1, _BLOCK, 1, 1)
-        self._driver.call("cuLaunchKernel", self._kernels[kernel], *grid, 0, _DEFAULT_STREAM, pointers, None)
+    def write(self, address: int, data: bytes) -> None:
+        self._driver.call("cuMemcpyHtoD_v2", address, data, len(data))
 
     def synchronize(self) -> None:
         self._driver.call("cuCtxSynchronize")

@@ -8,15 +8,15 @@ import os
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from cudnndiag.worker.channel import Channel, Event
+from cudnndiag.worker.channel import Channel
 from cudnndiag.worker.library import open_library
 
 _NUMBERS = ("cudnnGetVersion", "cudnnGetCudartVersion", "cudnnGetMaxDeviceVersion")
 
 
-def _part(name: str, path: str, loaded: dict[str, ctypes.CDLL]) -> Event:
+def _part(name: str, path: str, loaded: dict[str, ctypes.CDLL]) -> dict[str, Any]:
     library = loaded[name] = open_library(path)
-    result: Event = {}
+    result: dict[str, Any] = {}
     # Some parts export their version, a byte each for major, minor and patch; some can compare it with the rest.
     for symbol in (f"cudnn_{name}_version", f"cudnn_{name}_infer_version"):
         with suppress(ValueError):
@@ -32,7 +32,7 @@ def _part(name: str, path: str, loaded: dict[str, ctypes.CDLL]) -> Event:
     return result
 
 
-def _first_that_loads(paths: list[str]) -> Event:
+def _first_that_loads(paths: list[str]) -> dict[str, Any]:
     errors = []
     for path in paths:
         try:
@@ -43,10 +43,10 @@ def _first_that_loads(paths: list[str]) -> Event:
     return {"error": errors[0]}
 
 
-def _gpus() -> Event:
+def _gpus() -> dict[str, Any]:
     import pynvml as nvml
 
-    def described(device: Any) -> Event:
+    def described(device: Any) -> dict[str, Any]:
         holders = []
         with suppress(nvml.NVMLError):
             for process in nvml.nvmlDeviceGetComputeRunningProcesses(device):
@@ -76,4 +76,4 @@ def main() -> NoReturn:
                 answer = _gpus() if request["request"] == "gpus" else _first_that_loads(request["paths"])
         except (OSError, ImportError) as error:
             answer = {"error": str(error)}
-        channel.emit({"event": "done", **answer})
+        channel.emit({"event": "done", "answer": answer})

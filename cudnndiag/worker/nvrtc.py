@@ -52,7 +52,11 @@ class Nvrtc:
     def compile(self, source: Path, architecture: str) -> bytes:
         program = c_void_p()
         self._call("nvrtcCreateProgram", byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
-        options = (c_char_p * 2)(f"--gpu-architecture={architecture}".encode(), b"--std=c++17")
+        options = (c_char_p * 3)(
+            f"--gpu-architecture={architecture}".encode(),
+            b"--std=c++17",
+            b"--include-path=" + bytes(Path(__file__).parent),
+        )
         if self._library.nvrtcCompileProgram(program, len(options), options):
             log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise UnsuitableError(f"it could not compile the kernels: {log}")

@@ -1,11 +1,11 @@
-"""What the two APIs have in common: a planner offers ways to run a convolution, and a way builds into a plan."""
+"""What the two APIs have in common: a planner offers ways to run a problem, and a way builds into a plan."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
-from cudnndiag.model.conv import Knobs
+from cudnndiag.core.subjects import Knobs
 
-Pointers = Mapping[str, int]  # device addresses of x, w, y, and of z and bias where there are any
+Pointers = Mapping[str, int]  # addresses, by the operation's own names for its tensors
 
 
 class Plan(NamedTuple):

@@ -6,17 +6,19 @@ The first request holds the settings, and is answered by events up to `ready`; e
 import os
 import traceback
 from contextlib import ExitStack
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from cudnndiag.core.messages import Facts, Question, Run
 from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.worker.backend import Backend
-from cudnndiag.worker.channel import Channel, Event
-from cudnndiag.worker.job import Job, Machine, RuinedError
+from cudnndiag.worker.channel import Channel
+from cudnndiag.worker.job import Job, RuinedError
 from cudnndiag.worker.library import RefusalError
 from cudnndiag.worker.startup import StartupError, start
+from cudnndiag.worker.task import Machine
 
 
-def _answer(machine: Machine, request: Event, channel: Channel) -> Event:
+def _answer(machine: Machine, request: Run | Question, channel: Channel) -> dict[str, Any]:
     if request["request"] == "run":
         Job(machine, request, channel.emit).run()
         return {}
@@ -30,7 +32,7 @@ def _answer(machine: Machine, request: Event, channel: Channel) -> Event:
 
 
 def _serve(channel: Channel) -> None:
-    facts: Event = {}
+    facts: Facts = {}
     try:
         machine = start(channel.requests.get(), facts, ExitStack(), channel.emit)
     except StartupError as error:
@@ -38,7 +40,7 @@ def _serve(channel: Channel) -> None:
         return
     channel.emit({"event": "ready", "facts": facts})
     while machine:
-        channel.emit({"event": "done", **_answer(machine, channel.requests.get(), channel)})
+        channel.emit({"event": "done", "answer": _answer(machine, channel.requests.get(), channel)})
 
 
 def main() -> NoReturn:

@@ -3,32 +3,34 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from cudnndiag.core.messages import Event, Facts, Stage, Start, StartFailure
+from cudnndiag.core.status import version_text
 from cudnndiag.install.mapped import mapped_libraries
-from cudnndiag.model.status import version_text
 from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.blas import wake_blas
-from cudnndiag.worker.channel import Event
 from cudnndiag.worker.driver import NoDriverError
 from cudnndiag.worker.gpu import Gpu, NoSuchDeviceError, cuda_version_text
-from cudnndiag.worker.job import Machine
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import Cudnn, RefusalError
+from cudnndiag.worker.task import Machine
 
 FIRST_WITH_DESCRIBED_DEVICES = 91000
 
 
 class StartupError(Exception):
-    def __init__(self, stage: str, message: str, status: str | None = None, call: str | None = None) -> None:
-        self.failure = {"stage": stage, "message": message, "status": status, "call": call}
+    def __init__(self, stage: Stage, message: str, status: str | None = None, call: str | None = None) -> None:
+        self.failure: StartFailure = {"stage": stage, "message": message, "status": status, "call": call}
 
 
-def start(settings: Event, facts: Event, lifetime: ExitStack, emit: Callable[[Event], None]) -> Machine | None:
+def start(settings: Start, facts: Facts, lifetime: ExitStack, emit: Callable[[Event], None]) -> Machine | None:
     """Fills `facts` as it goes, so that a failure keeps what was learnt. None: there is no cuDNN to ask."""
     gpu = None if settings["target_named"] else _open_gpu(settings, facts, emit)
     if gpu is None:
         device = settings["target"]
-        facts.update(gpu=device["deviceName"], sm=device["deviceVer"] // 10, memory_total=device["totalGlobalMem"])
+        facts.update(
+            {"gpu": device["deviceName"], "sm": device["deviceVer"] // 10, "memory_total": device["totalGlobalMem"]}
+        )
     if settings["library"] is None:
         return None
     try:
@@ -41,7 +43,7 @@ def start(settings: Event, facts: Event, lifetime: ExitStack, emit: Callable[[Ev
     try:
         if gpu:
             cudnn.create_handle()
-            gpu.load_kernels([*settings["companions"], settings["library"]])
+            gpu.near = [*settings["companions"], settings["library"]]
             facts["memory_free"] = gpu.free_memory()
         elif cudnn.version >= FIRST_WITH_DESCRIBED_DEVICES:
             described = Backend(cudnn, lifetime).described_device(settings["target"])
@@ -56,14 +58,15 @@ def start(settings: Event, facts: Event, lifetime: ExitStack, emit: Callable[[Ev
     return Machine(cudnn, gpu, described, facts["memory_total"], facts["sm"])
 
 
-def _open_cudnn(settings: Event) -> Cudnn:
+def _open_cudnn(settings: Start) -> Cudnn:
+    assert settings["library"]
     return Cudnn(settings["library"], settings["preload"], settings["companions"])
 
 
-def _open_gpu(settings: Event, facts: Event, emit: Callable[[Event], None]) -> Gpu | None:
+def _open_gpu(settings: Start, facts: Facts, emit: Callable[[Event], None]) -> Gpu | None:
     try:
         gpu = Gpu(settings["device"])
-        facts.update(gpu=gpu.name, sm=gpu.sm, memory_total=gpu.total_memory, real_gpu=True)
+        facts.update({"gpu": gpu.name, "sm": gpu.sm, "memory_total": gpu.total_memory, "real_gpu": True})
         facts["driver_version"] = cuda_version_text(gpu.driver_version)
         # No sooner: the driver loads libraries of its own as it starts, and would wait for the loader's lock.
         if settings["load_ahead"]:

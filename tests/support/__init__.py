@@ -13,7 +13,7 @@ import pytest
 
 from cudnndiag.cli.flags import described
 from cudnndiag.cli.main import cli
-from cudnndiag.model.describe import describe
+from cudnndiag.core.registry import syntax_named
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -61,11 +61,12 @@ def validated(report):
 
 def convs_of(flags):
     """The convolutions that these flags, or this whole printed command, describe."""
-    convs = []
+    problems = []
     for command in flags.split(" && "):
-        words = shlex.split(command.removeprefix("cudnndiag conv"))
-        convs += describe(described(cli.commands["conv"].make_context("conv", words).params))
-    return convs
+        _, name, *words = shlex.split(command if command.startswith("cudnndiag ") else f"cudnndiag conv {command}")
+        syntax = syntax_named(name)
+        problems += syntax.describe(described(cli.commands[name].make_context(name, words).params, syntax.options))
+    return problems
 
 
 def conv_of(flags):

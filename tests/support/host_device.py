@@ -1,9 +1,10 @@
 """The verification kernels compiled for the CPU, as a device. Only CUDA's built-ins are stood in for."""
 
 import ctypes
+import functools
 import subprocess
 
-from cudnndiag.worker.launches import SOURCE
+from cudnndiag.worker.launches import COMMON
 
 BUILT_INS = """
 #include <cstring>
@@ -22,14 +23,25 @@ extern "C" void select_thread(int block, int thread) { blockIdx.x = block, threa
 """
 
 
-class HostDevice:
-    no_kernels = None
+class HostKernels:
+    missing = None
 
-    def __init__(self, folder):
-        source, library = folder / "kernels.cpp", folder / "kernels.so"
-        source.write_text(BUILT_INS + SOURCE.read_text() + GRID)
-        subprocess.run(["g++", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
+    def __init__(self, source, folder):
+        whole, library = folder / f"{source.parents[1].name}.cpp", folder / f"{source.parents[1].name}.so"
+        whole.write_text(BUILT_INS + source.read_text() + GRID)
+        subprocess.run(["g++", "-O1", "-shared", "-fPIC", f"-I{COMMON.parent}", whole, "-o", library], check=True)
         self._kernels = ctypes.CDLL(str(library))
+
+    def launch(self, kernel, threads, *arguments):
+        for block in range(2):
+            for thread in range(3):
+                self._kernels.select_thread(block, thread)
+                getattr(self._kernels, kernel)(*arguments)
+
+
+class HostDevice:
+    def __init__(self, folder):
+        self.kernels = functools.cache(lambda source: HostKernels(source, folder))
         self._memory = {}
 
     def allocate(self, size):
@@ -52,9 +64,3 @@ class HostDevice:
     def timed(self, work):
         work()
         return 1.0
-
-    def launch(self, kernel, threads, *arguments):
-        for block in range(2):
-            for thread in range(3):
-                self._kernels.select_thread(block, thread)
-                getattr(self._kernels, kernel)(*arguments)

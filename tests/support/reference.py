@@ -5,8 +5,8 @@ import itertools
 
 import numpy as np
 
-from cudnndiag.model.conv import RESULTS
-from cudnndiag.model.exactness import tensors_in_use
+from cudnndiag.ops.conv.conv import RESULTS
+from cudnndiag.ops.conv.exactness import tensors_in_use
 
 STORAGE = {"f16": "<f2", "bf16": "<u2", "f32": "<f4", "f64": "<f8", "i8": "i1", "u8": "u1", "i32": "<i4"}
 

@@ -3,8 +3,8 @@
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from cudnndiag.model.describe import describe
-from cudnndiag.model.tensor import packed_strides
+from cudnndiag.core.tensor import packed_strides
+from cudnndiag.ops.conv.describe import describe
 
 
 @st.composite

@@ -1,0 +1,62 @@
+"""`cudnndiag conv`, and the like for each operation that has a command."""
+
+import sys
+from typing import Any
+
+import click
+
+from cudnndiag.cli import flags as shared
+from cudnndiag.cli import output
+from cudnndiag.core.options import Syntax
+from cudnndiag.core.registry import syntax_named
+
+
+def command_for(name: str) -> click.Command:
+    syntax = syntax_named(name)
+
+    @click.command(name, short_help=syntax.short_help, help=syntax.help)
+    @shared.describing(syntax.options)
+    @shared.every
+    @click.option("--minimize", is_flag=True, help="Shrink a failure to the simplest case that fails in the same way.")
+    @click.option(
+        "--budget", type=shared.Seconds(), default=45.0, help="The time that --minimize may take. Default: 45."
+    )
+    @click.option("--repro", type=click.Choice(["c", "torch"]), help="Print a program that shows it.")
+    @shared.machine(several=True)
+    @shared.save_log
+    @shared.save_errata
+    @shared.report
+    def command(**flags: Any) -> int:
+        return _diagnose(syntax, flags)
+
+    return command
+
+
+def _diagnose(syntax: Syntax[Any], flags: shared.Flags) -> int:
+    from cudnndiag import api
+
+    output.check_destinations(flags)
+    options = shared.described(flags, syntax.options)
+    problems = syntax.describe(options)
+    report = output.guarded(
+        lambda progress: api.diagnose(
+            problems,
+            shared.all_settings(flags),
+            every=flags["every"],
+            minimize=flags["budget"] if flags["minimize"] else None,
+            repro=flags["repro"],
+            save_log=flags["save_log"],
+            progress=progress,
+        )
+    )
+    report.notices += filter(None, [syntax.assumption(options, problems[0])])
+    program = next((case.repro for case in report.cases if case.repro), None)
+    if program is None or flags["format"] != "text":
+        return output.deliver(report, flags)
+    # The program alone goes where the report would, so that it can be compiled as it is.
+    if flags["output"] in (None, "-"):
+        with output.printing(sys.stdout) as stream:
+            stream.write(program)
+    else:
+        output.write_file(flags["output"], program)
+    return output.deliver(report, flags | {"output": None}, sys.stderr)

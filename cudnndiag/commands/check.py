@@ -1,0 +1,160 @@
+"""Runs a suite in one session, and holds each case against what was expected of it."""
+
+import time
+from collections.abc import Sequence
+from operator import length_hint
+
+from cudnndiag.core.evidence import FAULTS, Case, counted
+from cudnndiag.core.finding import Finding, merged
+from cudnndiag.core.registry import WITH_COMMANDS, layer_named
+from cudnndiag.core.report import Progress, Report, worst
+from cudnndiag.core.subjects import Problem
+from cudnndiag.core.suite import Layer
+from cudnndiag.core.verdict import conclude, standing
+from cudnndiag.driver.crew import crew, usual_jobs
+from cudnndiag.driver.examine import blamed, report_on
+from cudnndiag.driver.prover import Prover
+from cudnndiag.driver.session import Session
+from cudnndiag.rules.baseline import Baseline
+from cudnndiag.rules.diagnose import findings_of
+from cudnndiag.rules.fixes import offer_untested
+
+# Tracing and proving cost many times a run, and of a thousand failures the first ones tell the story.
+_MOST_INVESTIGATED = 20
+_MOST_JOBS = 5  # more gain nothing, since the driver makes and frees their contexts one at a time
+
+
+class _Run:
+    def __init__(self, session: Session, every: bool, baseline: Baseline | None, trace_all: bool) -> None:
+        self._session, self._every, self._baseline, self._trace_all = session, every, baseline, trace_all
+        self.cases: list[Case] = []
+        self.findings: list[Finding] = []
+        self._investigated = 0
+
+    def case(self, session: Session, problem: Problem, layer: Layer) -> Case:
+        started = time.monotonic()
+        case = session.run(problem, self._every, traced=self._trace_all)
+        surprise = (
+            case.verdict == "failed" and layer.expect == "ok" and not (self._baseline and self._baseline.excuses(case))
+        )
+        if surprise and not self._trace_all and not case.having("timeout") and self._investigated < _MOST_INVESTIGATED:
+            self._investigated += 1
+            traced = session.run(problem, self._every, timed=self._every, traced=True)
+            case = traced if traced.verdict == "failed" else case  # a failure that comes and goes is still one
+        case.name, case.expected, case.seconds = layer.name, layer.expect, time.monotonic() - started
+        return case
+
+    def judge(self, layer: Layer, own: list[Case]) -> None:
+        self.cases += own
+        findings = findings_of([case for case in own if case.attempts], self._session.environment)
+        if layer.expect == "ok":
+            for case in own:
+                case.as_expected = None if case.verdict == "undetermined" else case.verdict == "ok"
+        else:
+            findings += self._against_expectation(layer, own, findings)
+        for case in own:
+            case.in_baseline = bool(case.as_expected is False and self._baseline and self._baseline.excuses(case))
+        for finding in findings:
+            case = finding.cases[0]
+            foreseen = case.as_expected and (finding.severity == "error" or finding.code == layer.expect)
+            if foreseen or (case.in_baseline and finding.severity != "note"):
+                finding.severity = "note"
+                finding.details.append("This is as the suite expects." if foreseen else "The baseline has this too.")
+        self.findings += findings
+
+    def _against_expectation(self, layer: Layer, own: list[Case], findings: list[Finding]) -> list[Finding]:
+        """A layer fails, or shows a code, if any of its passes does."""
+        verdict = worst(case.verdict for case in own)
+        met = verdict == "failed" if layer.expect == "failed" else any(each.code == layer.expect for each in findings)
+        # Expecting a warning does not excuse a failure of another kind.
+        if met and layer.expect != "failed" and verdict == "failed":
+            met = any(each.code == layer.expect and each.severity == "error" for each in findings)
+        # Wrong values, a crash or a hang are excused only by their own code, and a hang not even by "failed".
+        for case in own:
+            named = any(each.code == layer.expect and each.concerns(case) for each in findings)
+            unexcused = case.having("timeout") if layer.expect == "failed" else case.having(*FAULTS)
+            met = met and (named or not unexcused)
+        for case in own:
+            case.as_expected = True if met else None if verdict == "undetermined" else False
+        if met or verdict == "undetermined":
+            return []
+        shown = next((each.code for each in findings if each.severity == "error"), "no failure")
+        wanted = "a failure" if layer.expect == "failed" else layer.expect
+        return [Finding("unexpected-result", f"the suite expects {wanted}, but there is {shown}", cases=list(own))]
+
+
+def _run_all(
+    run: _Run, session: Session, layers: Sequence[Layer], results: list[list[Case]], jobs: int, progress: Progress
+) -> bool:
+    """Fills `results` as it goes, and says whether it got to the end."""
+    places = [(row, column) for row, layer in enumerate(layers) for column in range(len(layer.problems))]
+    if jobs > 1:  # those that compile engines should not be left for last
+        slow = [layer_named(layer.problems[0].kind).builds_slowly(layer.problems[0]) for layer in layers]
+        places.sort(key=lambda place: not slow[place[0]])
+    waiting = iter(places)
+
+    def job(own: Session) -> None:
+        for row, column in waiting:  # one iterator, which the workers share
+            results[row][column] = run.case(own, layers[row].problems[column], layers[row])
+
+    try:
+        with crew(session, jobs) as workers:
+            workers.work(job, lambda: progress("checking", len(places) - length_hint(waiting), len(places)))
+    except KeyboardInterrupt:
+        return False
+    return True
+
+
+def run_suite(
+    session: Session,
+    layers: Sequence[Layer] | None,
+    every: bool,
+    baseline: Baseline | None,
+    progress: Progress,
+    trace_all: bool = False,
+) -> Report:
+    possible = not session.failure and (session.on_gpu or session.settings.target is not None)
+    jobs = min(usual_jobs(session), _MOST_JOBS) if layers is None and not trace_all else 1
+    layers = layers or [
+        layer for name in WITH_COMMANDS for layer in layer_named(name).built_in_suite(session.environment)
+    ]
+    run = _Run(session, every, baseline, trace_all)
+    results = [
+        [Case(problem, name=layer.name, expected=layer.expect) for problem in layer.problems] for layer in layers
+    ]
+    interrupted = possible and not _run_all(run, session, layers, results, jobs, progress)
+    for layer, own in zip(layers, results, strict=True):
+        run.judge(layer, own)
+    cases, findings = run.cases, merged(run.findings)
+    try:
+        if not interrupted:
+            findings = blamed(findings, session)
+            Prover(session).prove([each for each in findings if each.severity == "error"][:_MOST_INVESTIGATED])
+    except KeyboardInterrupt:
+        interrupted = True
+        session.worker.stop()
+    for finding in findings:
+        if finding.severity != "note" and not finding.fixes:
+            offer_untested(finding, [], session.environment, session.settings.words())
+    report = report_on(session, cases, findings)
+    report.interrupted, report.every_attempt = interrupted, every
+    if not possible and not session.failure:
+        report.notices = [
+            "There is no NVIDIA driver. On a runner without a GPU, name one to predict for: --target h100."
+        ]
+        report.summary = "nothing was run"
+    report.summary = report.summary or _summary(cases, session.on_gpu, interrupted)
+    return conclude(report)
+
+
+def _summary(cases: list[Case], executed: bool, interrupted: bool) -> str:
+    counts = {
+        "as expected": sum(bool(case.as_expected) for case in cases),
+        "not as expected": sum(standing(case) == "failed" for case in cases),
+        "no worse than the baseline": sum(case.in_baseline for case in cases),
+        "undetermined": sum(case.as_expected is None and bool(case.attempts) for case in cases),
+        "not run": sum(not case.attempts for case in cases),
+    }
+    tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
+    total = counted(cases) + ("" if executed else ", by prediction")
+    return f"{'interrupted; ' * interrupted}of {total}: {tally}"

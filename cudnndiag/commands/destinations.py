@@ -1,0 +1,100 @@
+"""Checks where a result is to go before the work, so that none is lost to a bad path, and no input to a result."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.files import File
+from cudnndiag.core.settings import Settings
+from cudnndiag.core.words import shorten
+
+STANDARD_INPUT = "-"
+_EXECUTABLE = b"\x7fELF"
+_SEPARATORS = re.compile(r"""[\s=,;:<>|&()'"@]+""")
+
+
+def check_destination(label: str, path: File, inputs: Iterable[File | None] = ()) -> None:
+    """`label` is the flag or keyword that named the path. An input that is a folder stands for every file in it."""
+    named = f"{label} {shorten(os.fspath(path), 300)}"
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        status = None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{named} cannot be written: {getattr(error, 'strerror', error)}.") from None
+    if not os.fspath(path) or (status and stat.S_ISDIR(status.st_mode)):
+        raise InputError(f"{named} cannot be written: it is not the name of a file.")
+    if overwrites(path, inputs):
+        raise InputError(f"{named} would overwrite a file that this command reads or writes.")
+    if _is_executable(path):
+        raise InputError(f"{named} would overwrite a program or a library.")
+    folder = os.path.dirname(os.path.realpath(path))
+    if status is None and not os.path.isdir(folder):
+        raise InputError(f"{named} cannot be written: its folder does not exist.")
+    if not os.access(path if status else folder, os.W_OK):
+        raise InputError(f"{named} cannot be written: permission denied.")
+
+
+def overwrites(path: File, inputs: Iterable[File | None]) -> bool:
+    """Files are compared by what they are, so that no link or other spelling of a name hides one."""
+    names = [os.fspath(each) for each in inputs if each and "\0" not in os.fspath(each)]
+    if not os.path.exists(path):
+        return os.path.realpath(path) in {os.path.realpath(name) for name in names if name != STANDARD_INPUT}
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):  # a terminal or /dev/null can serve for everything at once
+        return False
+    for file in (file for name in names for file in _files_of(name)):
+        with suppress(OSError):
+            if os.path.samestat(status, os.stat(file)):
+                return True
+    return False
+
+
+def _files_of(name: str) -> Iterator[str | int]:
+    yield 0 if name == STANDARD_INPUT else name
+    for folder, _, files in os.walk(name):
+        yield from (os.path.join(folder, file) for file in files)
+
+
+def _is_executable(path: File) -> bool:
+    """This protects the cuDNN and the interpreter that no flag names, too."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(len(_EXECUTABLE)) == _EXECUTABLE
+    return False
+
+
+def inputs_of_settings(several: Iterable[Settings]) -> Iterator[str]:
+    import shutil
+
+    from cudnndiag.core.target import target_names
+    from cudnndiag.install import locate
+
+    for settings in several:
+        if settings.target and settings.target not in target_names():
+            yield settings.target
+        if python := settings.python:
+            yield from filter(None, [shutil.which(python), shutil.which("python", path=os.path.join(python, "bin"))])
+            yield os.path.join(python, "pyvenv.cfg")
+        if settings.cudnn:
+            library = locate.named_copy(settings.cudnn).library
+            yield str(library)
+            yield from map(str, library.parent.glob("libcudnn*"))
+
+
+def inputs_of_program(words: Sequence[str]) -> Iterator[str]:
+    """The program, its standard input, and the files that its arguments name, as in `--config=a.yaml` or `sh -c`."""
+    import shutil
+
+    yield STANDARD_INPUT
+    pieces = [piece for word in words for piece in _SEPARATORS.split(word) if piece]
+    modules = [name.replace(".", os.sep) + ".py" for flag, name in pairwise(pieces) if flag == "-m"]
+    for name in dict.fromkeys([shutil.which(words[0]) or words[0], *words, *pieces, *modules]):
+        # A file that is not there yet may be the program's own result.
+        if os.path.isfile(name) or (os.path.splitext(name)[1] and not os.path.isdir(name)):
+            yield name

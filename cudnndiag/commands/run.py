@@ -1,0 +1,154 @@
+"""Runs a program with cuDNN's logging on, and diagnoses its logs together with its output."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from cudnndiag.core.report import Progress, Report
+from cudnndiag.core.settings import Settings
+from cudnndiag.core.verdict import conclude
+from cudnndiag.driver.child import logging_variables, signal_name
+from cudnndiag.driver.examine import blamed
+from cudnndiag.driver.replay import replay, replayable
+from cudnndiag.driver.scratch import scratch_folder, write_error
+from cudnndiag.driver.session import Session
+from cudnndiag.install import locate
+from cudnndiag.logs.observed import Observed
+from cudnndiag.render.secrets import words_without_secrets
+from cudnndiag.rules.logged import report_of
+from cudnndiag.rules.next_steps import add_next_steps
+from cudnndiag.rules.survival import forgive_messages
+from cudnndiag.watch.mappings import Mappings, mixed_installations
+from cudnndiag.watch.program import Program
+from cudnndiag.watch.spool import Spool, note_loss
+
+_POLL_SECONDS = 0.02
+# A short program can load cuDNN and end between two ordinary looks.
+_EARLY_POLL_SECONDS, _EARLY_SECONDS = 0.001, 3
+_LOG = "cudnn"
+_PYTHON = re.compile(r"python[\d.]*(\.exe)?")
+
+
+@dataclass
+class Watched:
+    words: Sequence[str]
+    code: int = 0  # negative for a signal
+    observed: Observed = field(default_factory=Observed)
+    mappings: Mappings = field(default_factory=Mappings)
+    fault: Exception | None = None  # of ours, while the program ran
+    copy_error: OSError | None = None  # why the copy of the log is incomplete
+    output_error: OSError | None = None  # why some of the program's output did not reach the user
+
+    @property
+    def libraries(self) -> set[str]:
+        return {file for files in self.mappings.by_process.values() for file in files}
+
+    @property
+    def exit_code(self) -> int:
+        return 128 - self.code if self.code < 0 else self.code
+
+
+def _pause(running_for: float) -> float:
+    return _EARLY_POLL_SECONDS if running_for < _EARLY_SECONDS else _POLL_SECONDS
+
+
+def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None) -> Watched:
+    watched = Watched(words)
+    spools: dict[str, Spool] = {}
+    with scratch_folder() as folder:
+        variables = os.environ | logging_variables(folder / _LOG, per_process=True)
+        if Path(words[0]).name.startswith("julia"):
+            variables.setdefault("JULIA_DEBUG", "CUDNN,cuDNN")  # Julia takes the log over, and prints it only so
+
+        def discover() -> None:
+            note_loss(watched.observed, write_error(folder))
+            for file in sorted(set(locate.files_in(folder)) - spools.keys()):
+                kind, _, number = file.partition(".")
+                if kind == _LOG:
+                    watched.mappings.follow(number)
+                if kind:  # hidden files are the folder's own
+                    spools[file] = Spool(folder / file, watched.observed, copy if kind == _LOG else None)
+
+        program = Program(words, variables, folder, output_to)
+        with program.receiving_signals():
+            try:
+                watched.mappings.follow(str(program.pid))
+                busy, started = False, time.monotonic()
+                while not program.finished(0 if busy else _pause(time.monotonic() - started)):
+                    watched.mappings.look()
+                    discover()
+                    busy = any([spool.advance() for spool in spools.values()])  # noqa: C419, each must advance
+            except Exception as error:  # the program runs on, whatever becomes of us
+                watched.fault = error
+            watched.code = program.wait()
+        note_loss(watched.observed, program.spool_error)
+        watched.output_error = program.destination_error
+        try:
+            discover()
+            # The logs first, so that the program's messages find the calls that they are about.
+            for file, spool in sorted(spools.items()):
+                kind, _, number = file.partition(".")
+                spool.finish(kind == _LOG, watched.mappings.size_limits.get(number) if kind == _LOG else None)
+                watched.copy_error = watched.copy_error or spool.copy_error
+        except Exception as error:  # the program's exit code must still get through
+            watched.fault = error
+    return watched
+
+
+def _its_settings(watched: Watched, settings: Settings) -> Settings:
+    """The cuDNN that the program loaded, unless the user named another."""
+    if settings.cudnn or settings.python:
+        return settings
+    python = watched.words[0] if _PYTHON.fullmatch(Path(watched.words[0]).name) else None
+    # The parts do the work, and the search path may have taken them from elsewhere than the dispatcher.
+    parts = sorted((file for file in watched.libraries if "libcudnn" in file), key=lambda file: "libcudnn." in file)
+    folder = next((Path(file).parent for file in parts if locate.dispatcher_in(Path(file).parent)), None)
+    usual = locate.default_copy(locate.interpreter(python))
+    if folder and usual and usual.folder.resolve() == folder:
+        folder = None  # printed commands need not name it, and it loads as the program loaded it
+    own = python is None or shutil.which(python) == sys.executable
+    return replace(settings, cudnn=str(folder) if folder else None, python=None if own else python)
+
+
+def _report_of_program(watched: Watched) -> Report:
+    observed, ending = watched.observed, None
+    if watched.code:
+        how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
+        ending = f"the program {how}"
+    known = [] if watched.code else forgive_messages(observed)
+    known += [finding for files in watched.mappings.by_process.values() for finding in mixed_installations(files)]
+    report = report_of(observed, of_program=True, ending=ending, known=known)
+    if ending:
+        report.notices.insert(0, f"T{ending[1:]}.")
+    return report
+
+
+def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, progress: Progress) -> Report:
+    if watched.fault:
+        raise watched.fault
+    report = _report_of_program(watched)
+    report.environment.libraries = sorted(watched.libraries)
+    report.command = f"cudnndiag run -- {shlex.join(words_without_secrets(watched.words))}"
+    if settings.cudnn or settings.python:
+        report.notices.append(
+            f"{'--cudnn' if settings.cudnn else '--python'} did not change the program's cuDNN: it chooses only the "
+            "one that replays its operations. To change the program's, install that version in its environment."
+        )
+    to_replay = replayable(report, only_failing=not replay_all)
+    if to_replay or report.verdict == "failed":
+        with Session(_its_settings(watched, settings)) as session:
+            if to_replay:
+                replay(report, session, progress, only_failing=not replay_all)
+            leading, report.findings = report.findings[:1], blamed(report.findings, session, of_program=True)
+            if report.verdict == "failed" and report.findings[:1] != leading:
+                report.summary = report.findings[0].message
+            conclude(report)
+    add_next_steps(report)
+    return report

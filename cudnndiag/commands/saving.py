@@ -1,0 +1,35 @@
+"""Saves the workers' log in one step once the report is made, so that a full disk costs neither it nor an old file."""
+
+import shutil
+from collections.abc import Callable, Iterable
+
+from cudnndiag.commands.destinations import check_destination
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.files import File, replacing
+from cudnndiag.core.report import Report
+
+
+class UnsavedError(InputError):
+    """The work was done, and only its log could not be saved."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def with_saved_log(path: File | None, inputs: Iterable[File | None], work: Callable[[str | None], Report]) -> Report:
+    """`work` gets a temporary file to save the log in, if one is wanted."""
+    if path is None:
+        return work(None)
+    from cudnndiag.driver.scratch import scratch_folder
+
+    check_destination("save_log", path, inputs)
+    with scratch_folder() as folder:
+        staged = folder / "saved.log"
+        report = work(str(staged))
+        try:
+            with staged.open("rb") as log, replacing(path) as destination:
+                shutil.copyfileobj(log, destination)
+        except OSError as error:
+            raise UnsavedError(f"the log cannot be saved as {path}: {error.strerror}.", report) from None
+    return report

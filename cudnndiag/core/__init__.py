@@ -1,0 +1,1 @@
+"""Plain data, and what an operation must provide. Imports nothing from the other packages."""

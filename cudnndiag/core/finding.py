@@ -1,0 +1,119 @@
+"""Findings and their fixes. Each code's category and rank come from data/findings.toml."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, cast, get_args
+
+from cudnndiag.core.evidence import Attempt, Case
+from cudnndiag.core.reasons import tells
+from cudnndiag.core.resources import table
+from cudnndiag.core.subjects import Problem
+
+Severity = Literal["error", "warning", "note"]
+Category = Literal[
+    "dims", "dtype", "layout", "algo", "alloc", "limit", "numerics", "api-misuse", "env", "speed", "noise",
+    "undetermined",
+]  # fmt: skip
+Proof = Literal["executed", "predicted", "untested"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A change that might be a fix, before anyone has tried it."""
+
+    summary: str
+    problem: Problem
+    cudnn_call: str
+    pytorch: str | None = None
+    changes_layer: bool = False
+    jax: str | None = None
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    command: str | None = None
+    proof: Proof = "untested"
+    changes_layer: bool = False
+    cudnn_call: str | None = None
+    pytorch: str | None = None
+    errata: dict[str, Any] | None = None
+    jax: str | None = None
+    is_next_step: bool = False  # it finds out more, and mends nothing
+
+
+@dataclass
+class Finding:
+    code: str
+    message: str
+    details: list[str] = field(default_factory=list)
+    severity: Severity = "error"
+    status: str | None = None
+    call: str | None = None
+    reason: str | None = None
+    count: int = 1
+    cases: list[Case] = field(default_factory=list, repr=False)
+    fixes: list[Fix] = field(default_factory=list)
+    trace: str = ""
+    candidates: list[Candidate] = field(default_factory=list, repr=False)
+    culprit: Attempt | None = field(default=None, repr=False)
+    positions: dict[str, list[int]] = field(default_factory=dict)  # of its cases, in each list of its report
+    until_replayed: str | None = field(default=None, repr=False)  # the detail that a replay on a GPU answers
+    cites_log: bool = field(default=False, repr=False)  # its trace is from cuDNN's own log
+    reported_late: bool = field(default=False, repr=False)  # CUDA may have raised it after the call that caused it
+
+    @property
+    def convolutions(self) -> list[int]:
+        return self.positions.get("convolutions", [])
+
+    @property
+    def category(self) -> Category:
+        return cast(Category, table("findings")[self.code]["category"])
+
+    def concerns(self, case: Case) -> bool:
+        return any(each is case for each in self.cases)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return SEVERITIES.index(self.severity), _positions()[self.code]
+
+    def cite_as(self, other: "Finding") -> None:
+        self.status, self.call, self.reason, self.trace = other.status, other.call, other.reason, other.trace
+        self.cites_log = other.cites_log
+
+    def citing(self, attempt: Attempt) -> "Finding":
+        if attempt.by == "cudnn":
+            self.status, self.call, self.reason = attempt.status, attempt.call, attempt.reason
+        self.trace, self.cites_log = attempt.trace, bool(attempt.trace) and not attempt.pasted
+        return self
+
+
+@cache
+def _positions() -> dict[str, int]:
+    """A code from an operation's own file names the code that it ranks `before`."""
+    entries = table("findings")
+    codes = [code for code, entry in entries.items() if "before" not in entry]
+    for code, entry in entries.items():
+        if "before" in entry:
+            codes.insert(codes.index(entry["before"]), code)
+    return {code: position for position, code in enumerate(codes)}
+
+
+def merged(findings: list[Finding]) -> list[Finding]:
+    """One finding for what several passes or APIs repeat, the gravest and most basic first."""
+    distinct: dict[tuple[object, ...], Finding] = {}
+    for finding in findings:
+        # The words for an unexplained refusal differ with its status and reason, and trials will replace them.
+        words = [] if finding.code == "undetermined" and finding.candidates else [finding.message, *finding.details]
+        first = distinct.setdefault((finding.code, finding.severity, *words), finding)
+        if first is not finding:
+            first.cases += finding.cases
+            first.candidates += finding.candidates
+            first.fixes += [fix for fix in finding.fixes if fix.summary not in {own.summary for own in first.fixes}]
+            if finding.status and (first.status is None or (tells(finding.reason) and not tells(first.reason))):
+                first.cite_as(finding)
+                first.message, first.details = finding.message, finding.details
+    for finding in distinct.values():
+        finding.cases = list({id(case): case for case in finding.cases}.values())
+    return sorted(distinct.values(), key=lambda finding: finding.rank)

@@ -1,0 +1,94 @@
+"""The result of every diagnosing command."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, Literal
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.evidence import Case, Environment, Verdict
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.registry import OPERATIONS
+from cudnndiag.core.words import listing, shorten
+
+Evidence = Literal["executed", "predicted", "rules", "log"]
+SCHEMA_VERSION = 1
+FORMATS = ("text", "markdown", "json", "junit")
+EXIT_CODES = {"ok": 0, "failed": 1, "undetermined": 3}
+# Called during long work with what is being done, how much of it is done, and of how much.
+Progress = Callable[[str, float, float | None], None]
+
+
+def no_progress(what: str, done: float, total: float | None) -> None:
+    pass
+
+
+def tool_fault(what: str, error: BaseException) -> Finding:
+    import traceback
+
+    last_line = (str(error).strip() or "no message").splitlines()[-1]
+    message = f"{what}: {type(error).__name__}: {shorten(last_line, 300)}"
+    return Finding("tool-fault", message, severity="warning", trace="".join(traceback.format_exception(error)))
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """Nothing at all establishes nothing."""
+    return min(verdicts, key=("failed", "undetermined", "ok").index, default="undetermined")
+
+
+@dataclass
+class Basis:
+    """What a verdict rests on, beyond the report's own cases and findings. `core/verdict.py` weighs it."""
+
+    target_named: bool = False  # the user asked for a prediction
+    compared: int = 0  # right results of cases that the report does not list
+    shows_work: bool = False  # the input shows cuDNN at work
+    gaps: list[str] = field(default_factory=list)  # why something was not read or not done
+
+
+@dataclass
+class Report:
+    verdict: Verdict
+    evidence: Evidence
+    summary: str
+    environment: Environment = field(default_factory=Environment)
+    cases: list[Case] = field(default_factory=list)  # of every operation
+    findings: list[Finding] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # what a reader must know first, such as "nothing was executed"
+    command: str | None = None  # reproduces this report
+    other_environments: list[Environment] = field(default_factory=list)
+    every_attempt: bool = False  # show the table of algorithms and engines
+    interrupted: bool = False
+    sections: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # further tables, by title
+    basis: Basis = field(default_factory=Basis)
+    of_one_layer: bool = False  # the user named the layer, so its findings need not
+
+    @property
+    def convolutions(self) -> list[Case]:
+        return self.of("convolutions")
+
+    def of(self, key: str) -> list[Case]:
+        """The cases of one list of the JSON report, such as "attentions"."""
+        return [case for case in self.cases if OPERATIONS[case.subject.kind].key == key]
+
+    def number_cases(self) -> None:
+        """Gives each finding the positions of its cases."""
+        keys = [registration.key for registration in OPERATIONS.values()]
+        places = {id(case): (key, position) for key in keys for position, case in enumerate(self.of(key))}
+        for finding in self.findings:
+            finding.positions = {key: [] for key in keys}
+            for key, position in (places[id(case)] for case in finding.cases if id(case) in places):
+                finding.positions[key].append(position)
+
+    def exit_code(self, fail_on: str = "error") -> int:
+        if fail_on == "warning" and any(finding.severity == "warning" for finding in self.findings):
+            return EXIT_CODES["failed"]
+        return EXIT_CODES[self.verdict]
+
+    def render(self, format: str = "text", fail_on: str = "error") -> str:
+        """As text, markdown, json or junit."""
+        # Looked up by name, so that plain data imports no renderer, and a run imports only the one it needs.
+        if format not in FORMATS:
+            raise InputError(f"a report's format is {listing(FORMATS, 'or')}, not {format!r}.")
+        renderer = import_module(f"cudnndiag.render.as_{format}")
+        return str(renderer.render(self, fail_on) if format == "junit" else renderer.render(self))

@@ -1,0 +1,44 @@
+"""Numbers and lists as messages print them."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def size(count: int) -> str:
+    for unit, scale in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def exact_size(count: int) -> str:
+    return f"{count:,} bytes" + (f" ({size(count)})" if count >= 1 << 20 else "")
+
+
+def commas(numbers: Iterable[object]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def listing(items: Iterable[object], conjunction: str = "and") -> str:
+    *others, last = [str(item) for item in items] or [""]
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def shell_path(path: str | Path) -> str:
+    """A path for a printed command: quoted, and with `~` so that it names nobody."""
+    if Path(path).is_absolute() and len(Path.home().parts) > 1 and Path(path).is_relative_to(Path.home()):
+        return "~/" + shlex.quote(str(Path(path).relative_to(Path.home())))
+    return shlex.quote(str(path))
+
+
+def with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"

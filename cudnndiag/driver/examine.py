@@ -1,0 +1,133 @@
+"""Runs problems in a session, and turns what happened into a report."""
+
+from collections.abc import Sequence
+from os import PathLike
+
+from cudnndiag.core.evidence import FAULTS, Case
+from cudnndiag.core.finding import Finding, merged
+from cudnndiag.core.registry import layer_named, operation_of
+from cudnndiag.core.report import Evidence, Report, worst
+from cudnndiag.core.status import version_tuple
+from cudnndiag.core.subjects import Problem
+from cudnndiag.core.verdict import conclude
+from cudnndiag.core.words import listing
+from cudnndiag.driver.prover import Prover
+from cudnndiag.driver.session import Session
+from cudnndiag.install.mapped import ENGINE_PARTS, engine_parts_in
+from cudnndiag.rules.diagnose import findings_of
+
+
+def examine(
+    session: Session,
+    problems: Sequence[Problem],
+    every: bool = False,
+    save_log: str | PathLike[str] | None = None,
+    append: bool = False,
+) -> Report:
+    if session.failure:
+        cases = [Case(problem) for problem in problems]
+    else:
+        cases = [session.run(problem, every, timed=every, traced=True) for problem in problems]
+    session.save_trace(save_log, append)  # before the trials of fixes, which are not the user's own calls
+    findings = [] if session.failure else blamed(merged(findings_of(cases, session.environment)), session)
+    Prover(session).prove(findings)
+    report = report_on(session, cases, findings)
+    report.summary = report.summary or summary_of(cases, session.on_gpu)
+    report.every_attempt = every
+    return report
+
+
+def blamed(findings: list[Finding], session: Session, of_program: bool = False) -> list[Finding]:
+    """The findings, with the installation's own in their place where it is at fault."""
+    suspect = [
+        finding
+        for finding in findings
+        if ((finding.category == "env" or finding.code == "gpu-full") and finding.severity != "note")
+        or (finding.category == "undetermined" and finding.severity == "error")
+    ]
+    if not suspect and (of_program or not _lacks_engines(session)):
+        return findings
+    from cudnndiag.driver.installation import with_installation  # its imports would slow every healthy run
+
+    return with_installation(findings, suspect, session, of_program)
+
+
+def _lacks_engines(session: Session) -> bool:
+    """No call fails for it, but other engines run than in a whole installation, and some give wrong values."""
+    session.note_libraries()
+    return set() < engine_parts_in(session.environment.libraries) < ENGINE_PARTS
+
+
+def report_on(session: Session, cases: list[Case], findings: list[Finding]) -> Report:
+    """Adds what the session knows: the kind of evidence, its limits, and a broken environment."""
+    environment = session.environment
+    for case in cases:
+        case.context = tuple(session.settings.words())
+    by_cudnn = any(attempt.by != "rules" for case in cases for attempt in case.attempts)
+    evidence: Evidence = "executed" if session.on_gpu else "predicted" if by_cudnn else "rules"
+    report = Report("undetermined", evidence, "", environment, cases, findings)
+    report.basis.target_named = session.settings.target is not None
+    if session.failure:
+        report.summary = f"nothing could be run, for a reason outside the {_noun(cases)}"
+        report.findings = blamed([session.failure], session)
+        return conclude(report)
+    session.note_libraries()
+    if not session.on_gpu:
+        report.notices = _without_gpu(session, cases)
+    if not session.on_gpu and session.settings.target is None:
+        for case in cases:  # a job that has lost its GPU must not pass
+            case.verdict = worst([case.verdict, "undetermined"])
+    return conclude(report)
+
+
+def _without_gpu(session: Session, cases: list[Case]) -> list[str]:
+    environment = session.environment
+    why = "" if session.settings.target else "there is no NVIDIA driver, so "
+    device = f"{'an approximate profile' if environment.target_approximate else 'a description'} of {environment.gpu}"
+    if environment.cudnn_version is None:
+        return [f"Nothing was executed: no cuDNN was found, so the rules alone answer, for {device}."]
+    notices = [f"Nothing was executed: {why}cuDNN {environment.cudnn_version} was asked about {device}."]
+    ruled = sorted({str(attempt.api) for case in cases for attempt in case.attempts if attempt.by == "rules"})
+    if "graph" in ruled and version_tuple(environment.cudnn_version) < (9, 10):
+        notices = [
+            f"Nothing was executed, and cuDNN {environment.cudnn_version} can only check descriptors without a GPU."
+        ]
+    if "legacy" in ruled:
+        notices.append("The legacy API cannot be asked without a GPU: past its descriptors, rules answer for it.")
+    if session.settings.target is None:
+        notices.append("A prediction counts as ok only for a --target that you name, such as --target h100.")
+    return notices
+
+
+def _noun(cases: Sequence[Case]) -> str:
+    nouns = {operation_of(case.subject).noun for case in cases}
+    return nouns.pop() if len(nouns) == 1 else "operation"
+
+
+def summary_of(cases: Sequence[Case], executed: bool) -> str:
+    operation = layer_named(cases[0].subject.kind)
+
+    def passes(chosen: list[Case]) -> str:
+        if len({case.subject.kind for case in cases}) > 1:
+            return f"{len(chosen)} of {len(cases)} passes"
+        names = [operation.pass_title(case.subject) for case in chosen]
+        if len(set(names)) < len(names):
+            return f"{len(names)} of {len(cases)} passes"
+        return operation.all_passes if len(names) == operation.passes_in_all else "the " + listing(names)
+
+    if faulty := [case for case in cases if case.having(*FAULTS)]:
+        outcomes = {attempt.outcome for case in faulty for attempt in case.having(*FAULTS)}
+        what = {"wrong": "wrong values", "crashed": "a crash", "timeout": "a hang"}
+        seen = listing(words for outcome, words in what.items() if outcome in outcomes)
+        return f"{seen} {'' if executed else 'predicted '}in {passes(faulty)}"
+    if refused := [case for case in cases if case.verdict == "failed"]:
+        if len(refused) == len(cases) == operation.passes_in_all:
+            return f"{operation.no_pass} {'ran' if executed else 'would run'}"
+        return f"{passes(refused)} {'did' if executed else 'would'} not run"
+    if unknown := [case for case in cases if not case.working]:
+        return f"it is not known whether {passes(unknown)} would run"
+    if not executed:
+        return f"predicted to run: {passes(list(cases))}"
+    if all(case.verdict == "ok" for case in cases):
+        return f"{passes(list(cases))} ran and gave the right values"
+    return f"{passes(list(cases))} ran, but values were not checked"

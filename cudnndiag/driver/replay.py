@@ -1,0 +1,132 @@
+"""Runs the operations of a log again, here, and adds what that shows to the log's report."""
+
+from collections import Counter
+
+from cudnndiag.core.evidence import FAULTS, Case, Environment, Standing, Verdict, counted
+from cudnndiag.core.finding import Finding, merged
+from cudnndiag.core.report import Progress, Report, worst
+from cudnndiag.core.subjects import Problem
+from cudnndiag.core.verdict import conclude
+from cudnndiag.driver.examine import report_on
+from cudnndiag.driver.prover import Prover
+from cudnndiag.driver.session import Session
+from cudnndiag.rules.candidates import is_clear
+from cudnndiag.rules.diagnose import findings_of
+
+
+def _place(environment: Environment) -> str:
+    version = f"cuDNN {environment.cudnn_version}" if environment.cudnn_version else "an unknown cuDNN"
+    return f"{version} on {environment.gpu or (f'sm{environment.sm}' if environment.sm else 'an unknown GPU')}"
+
+
+def _problems(logged: Case) -> list[Problem]:
+    return [logged.as_logged] if logged.as_logged else logged.passes
+
+
+def _run(session: Session, problem: Problem, logged: Case) -> Case:
+    failed = logged.verdict != "ok"
+    if not failed:
+        problem = problem.with_own_workspace()  # what was enough there need not be here
+    # A report of differing results does not say which engine was wrong.
+    every = (
+        any(attempt.outcome in FAULTS and attempt.id is None for attempt in logged.attempts) and problem.pinned is None
+    )
+    case = session.run(problem, every, traced=failed)
+    was_accepted = not any(attempt.outcome == "refused" for attempt in logged.attempts[:1]) or not failed
+    unavailable = not case.working and not case.having(*FAULTS) and is_clear(problem, session.environment)
+    if problem.pinned is not None and was_accepted and unavailable and session.on_gpu:
+        case = session.run(problem.unpinned(), traced=failed)
+        case.replay_remark = "the logged engine is not offered here"
+    return case
+
+
+def _standing(logged: Case, live: list[Case], on_gpu: bool) -> Standing:
+    verdict = worst(case.verdict for case in live)
+    if not on_gpu:
+        predictions: dict[Verdict, Standing] = {"ok": "predicted to run here", "failed": "predicted to fail here"}
+        return predictions.get(verdict, "not predicted")
+    faulty = any(case.having(*FAULTS) for case in live)
+    if logged.verdict == "ok":
+        return "verified" if verdict == "ok" else "fails here" if faulty else "could not be verified here"
+    if verdict == "failed":
+        return "reproduced" if faulty == bool(logged.having(*FAULTS)) else "fails here in another way"
+    return "not reproduced here" if verdict == "ok" else "could not be verified here"
+
+
+def replayable(report: Report, only_failing: bool) -> list[Case]:
+    return [case for case in report.cases if _problems(case) and (case.verdict != "ok" or not only_failing)]
+
+
+def replay(report: Report, session: Session, progress: Progress, only_failing: bool = False) -> None:
+    chosen = sorted(replayable(report, only_failing), key=lambda case: (case.verdict == "ok", case.executions == 0))
+    if not chosen:
+        report.notices.append("No operation is described in full, so there is nothing to replay.")
+        return
+    live: list[Case] = []
+    try:
+        prover = Prover(session)
+        for done, case in enumerate([] if session.failure else chosen):
+            progress("replaying", done, len(chosen))
+            live += _replay_one(report, case, session, prover)
+    except KeyboardInterrupt:
+        report.interrupted = True
+        session.worker.stop()
+    here = report_on(session, live, [])
+    report.other_environments, report.notices = [here.environment], report.notices + here.notices
+    report.findings = merged(report.findings + here.findings)
+    if session.failure:
+        report.notices.append("Nothing could be replayed, for a reason outside the operations.")
+        conclude(report)
+        return
+    report.evidence = here.evidence
+    if not session.on_gpu and not here.basis.target_named:
+        report.basis.gaps.append("There is no GPU to replay on.")
+    conclude(report)
+    tally = Counter(case.standing or "not replayed" for case in chosen)
+    results = ", ".join(f"{count:,} {standing}" for standing, count in tally.items())
+    errors = [finding.message for finding in report.findings if finding.severity == "error"]
+    report.summary = "; ".join([*errors[:1], f"of {counted(chosen)} replayed: {results}"])
+    report.notices.append(f"Logged with {_place(report.environment)}; replayed with {_place(here.environment)}.")
+
+
+def _replay_one(report: Report, logged: Case, session: Session, prover: Prover) -> list[Case]:
+    live = [_run(session, problem, logged) for problem in _problems(logged)]
+    standing = logged.standing = _standing(logged, live, session.on_gpu)
+    logged.replay_remark = next(filter(None, (case.replay_remark for case in live)), None)
+    logged.attempts += [attempt for case in live for attempt in case.attempts]
+    own = [finding for finding in report.findings if finding.concerns(logged) and finding.severity == "error"]
+    places = f"logged with {_place(report.environment)}, replayed with {_place(session.environment)}"
+    fails_here = any(case.verdict == "failed" for case in live)
+    found: list[Finding] = []
+    if standing != "could not be verified here" and fails_here and (session.on_gpu or logged.verdict != "ok"):
+        found = [each for each in merged(findings_of(live, session.environment)) if each.severity == "error"]
+        prover.prove(found)
+        logged.verdict = "failed"
+    elif logged.verdict == "ok" and any(case.verdict != "ok" for case in live):
+        logged.verdict = "undetermined"
+    for finding in found:
+        finding.cases = [logged]
+        finding.details.append(f"{standing.capitalize()}: {places}.")
+    for finding in own:
+        same = next((each for each in found if each.code == finding.code or finding.category == "undetermined"), None)
+        if same and standing != "fails here in another way":
+            _supersede(report, finding, same, logged)
+        elif (line := f"{standing.capitalize()}: {places}.") not in finding.details:
+            finding.details.append(line)
+    report.findings += found
+    for finding in report.findings:
+        if finding.until_replayed and len(finding.cases) == 1 and finding.concerns(logged) and session.on_gpu:
+            finding.details[finding.details.index(finding.until_replayed)] = f"Replay: {standing}."
+            finding.until_replayed = None
+    return live
+
+
+def _supersede(report: Report, logged: Finding, live: Finding, case: Case) -> None:
+    """The live finding has fixes that were tried; the logged one has the user's own evidence."""
+    live.count = logged.count
+    if logged.status:
+        live.status, live.call, live.reason = logged.status, logged.call, logged.reason or live.reason
+    live.trace = logged.trace or live.trace
+    logged.cases = [each for each in logged.cases if each is not case]
+    if not logged.cases:
+        report.findings[:] = [finding for finding in report.findings if finding is not logged]

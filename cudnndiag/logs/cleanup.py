@@ -1,0 +1,86 @@
+"""Undoes what terminals, CI systems, editors and bug trackers do to text."""
+
+import re
+from collections.abc import Callable
+
+from cudnndiag.logs.wraps import unwrapped
+
+_ESCAPES = re.compile(
+    r"(?:\x1b|\^\[|\\x1b|\\033|\\u001b|\u241b)\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)"
+)
+_CHARACTERS = str.maketrans(
+    dict.fromkeys("\0\ufeff\u200b\x1a\x08")
+    | dict.fromkeys("\xa0\u2007\u202f\u2003\t", " ")
+    | dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("\u201c\u201d", '"')
+    | dict.fromkeys("\u2013\u2212", "-")
+)
+_ENTITIES = {"&gt;": ">", "&lt;": "<", "&quot;": '"', "&nbsp;": " ", "&amp;": "&"}
+# Who wrote the line, where several write to one stream.
+_WRITER = (
+    r"\[(?:rank ?|default)\d+\]:?|\[\d+,\d+\]<std\w+>:"
+    r"|\([\w.]+ pid=\d+[^)]{0,40}\)|[\w.-]{1,60} +\|(?= |$)|\d{1,4}:(?= |$)"
+)
+_LEVEL = r"(?:[ -]{1,3}\[?(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\]?:?(?: -)?(?: [\w.]{1,60}:\d+\])?)?"
+_PREFIX = re.compile(
+    rf" {{0,8}}(?:({_WRITER})|[>#\u2502\u250c\u2514]|//|E(?=   )"
+    rf"|\[?(?:\d{{4}}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d[.,\d]{{0,12}}Z?\]?:?{_LEVEL}"
+    r"|[IWEF]\d{4} [\d:.]{8,20} +\d+ [\w./]{1,100}:\d+\]) ?"
+)
+_MOST_PREFIXES = 12
+_ERROR_LEVELS = ("ERROR", "CRITICAL", "FATAL", "E0", "E1", "F0", "F1")
+_ERROR_LEVEL = re.compile(r"\b(?:ERROR|CRITICAL|FATAL|[EF][01]\d{3} [\d:.]{8})")
+_OF_A_RECORD = re.compile(r"\b[iweIWE]!|CuDNN \(v|: type=")
+
+
+def plain(text: str) -> str:
+    """Without colour codes, entities and unusual spaces, and with one kind of line end."""
+    if not text.isascii() or any(character in text for character in "\x1b^\\"):
+        text = _ESCAPES.sub("", text)
+    if not text.isascii() or any(character in text for character in "\0\x1a\x08\t"):
+        text = text.translate(_CHARACTERS)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "&" in text:
+        for entity, character in _ENTITIES.items():
+            text = text.replace(entity, character)
+    return text
+
+
+def whole_lines(text: str, has_prefix: Callable[[str], object] = _PREFIX.match) -> list[str]:
+    """The lines of a plain text as they were before it was wrapped."""
+    lines = text.split("\n")
+    if all(line.endswith(" ") for line in lines if line):
+        lines = [line[:-1] for line in lines]
+    return unwrapped(lines, has_prefix)
+
+
+def lines_of(text: str) -> list[str]:
+    """The lines of a plain text, without the marks and prefixes that are known even where few lines have them."""
+    lines = whole_lines(text)
+    by_writer: dict[str | None, list[str]] = {}
+    for line in lines:
+        writer, rest = _without_prefixes(line)
+        by_writer.setdefault(writer, []).append(rest)
+    bare = [line for own in by_writer.values() for line in own]
+    # Text can be wrapped before it is quoted, or after.
+    if bare != lines and len(lines) > text.count("\n"):
+        bare = unwrapped(bare, _PREFIX.match)
+    return [line.rstrip() for line in bare]
+
+
+def _without_prefixes(line: str) -> tuple[str | None, str]:
+    writer, position = None, 0
+    for _ in range(_MOST_PREFIXES):
+        prefix = _PREFIX.match(line, position)
+        if prefix is None:
+            break
+        writer, position = prefix[1] or writer, prefix.end()
+    return writer, line[position:]
+
+
+def lines_logged_as_errors(text: str) -> str:
+    if not any(level in text for level in _ERROR_LEVELS) or not _ERROR_LEVEL.search(text):
+        return ""
+    lines = whole_lines(plain(text))
+    return "\n".join(line for line in lines if _ERROR_LEVEL.search(line, 0, 200) and not _OF_A_RECORD.search(line))

@@ -1,0 +1,170 @@
+"""What was read from logs and pastes, before any of it is judged. Its size grows with the distinct things only."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.evidence import Attempt, Environment
+from cudnndiag.core.registry import operation_of
+from cudnndiag.core.resources import table
+from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
+from cudnndiag.logs.limits import MOST_FAILURES, MOST_OPERATIONS
+
+_MOST_GAPS = 20
+
+
+AlarmKind = Literal["death", "exception", "error-line", "cudnn"]
+
+
+class Alarm(NamedTuple):
+    """A line that shows a failure: a process's end, an exception, a line logged as an error, or one about cuDNN."""
+
+    kind: AlarmKind
+    line: str
+
+
+class Statement(NamedTuple):
+    """A message of data/messages.toml, with the values that the text gives."""
+
+    name: str
+    values: tuple[tuple[str, str], ...] = ()
+
+
+class KernelFault(NamedTuple):
+    """The fault of a kernel that is not cuDNN's: an assertion, or else a bad access."""
+
+    kernel: str | None = None
+    condition: str | None = None
+    place: str | None = None
+    access: str | None = None
+
+
+class Described(NamedTuple):
+    subject: Subject = Unknown()
+    assumed: tuple[str, ...] = ()  # fields that the text did not give
+    as_logged: Problem | None = None  # see `Case`
+
+
+class Recovery(NamedTuple):
+    """A traceback of a call that went on to succeed."""
+
+    status: str
+    reason: str
+    trace: str
+    lines: int
+
+
+class Execution(NamedTuple):
+    """An operation with the engine or algorithm that ran it."""
+
+    subject: Subject
+    api: str | None
+    id: int | None
+    knobs: Knobs = ()
+    version: str | None = None
+    as_logged: Problem | None = None
+
+
+@dataclass
+class Entry:
+    """One distinct operation and pass. Moments count records from the start of the reading."""
+
+    described: Described
+    executions: Counter[Execution] = field(default_factory=Counter)
+    accepted: int = 0  # plans and workspace queries that drew no complaint
+    last_success: int = -1
+    confirmed: bool = False  # whether a status, not only silence, says that its last execution succeeded
+    cut_short: bool = False  # its record ends before all of it is described
+    remarks: dict[str, None] = field(default_factory=dict)
+
+
+@dataclass
+class Failure:
+    described: Described
+    attempt: Attempt
+    searching: bool = False  # it is what a search for an engine also logs
+    from_message: bool = False  # a program reported it, so it mattered
+    count: int = 0
+    moment: int = 0
+    process: str | None = None
+
+
+def identity(subject: Subject) -> Subject:
+    return Unknown() if subject.is_blank else operation_of(subject).identity(subject)
+
+
+@dataclass
+class Observed:
+    environment: Environment = field(default_factory=Environment)
+    versions: dict[str, None] = field(default_factory=dict)
+    entries: dict[Subject, Entry] = field(default_factory=dict)
+    failures: dict[object, Failure] = field(default_factory=dict)
+    recoveries: dict[str, Recovery] = field(default_factory=dict)  # the first of each function
+    unloaded: dict[str, None] = field(default_factory=dict)  # what cuDNN said of libraries that it went on without
+    notices: dict[str, None] = field(default_factory=dict)
+    marks: set[Hashable] = field(default_factory=set)
+    latest: Execution | None = None
+    last_execution: dict[str | None, int] = field(default_factory=dict)  # its moment, by process
+    moment: int = 0
+    records: int = 0
+    dropped: int = 0
+    statements: Counter[Statement] = field(default_factory=Counter)
+    alarms: dict[AlarmKind, Alarm] = field(default_factory=dict)  # the last of each kind
+    cuda_errors: Counter[str] = field(default_factory=Counter)
+    kernel_fault: KernelFault | None = None  # the first
+    loaded: list[dict[str, str]] = field(default_factory=list)  # for each process, the folder of each file of cuDNN
+    harmless_work: bool = False  # a harmless message shows cuDNN at work
+    gaps: dict[str, None] = field(default_factory=dict)  # why the input was not read whole
+    null_gpu: bool = False
+    has_arguments: bool = False
+
+    @property
+    def recognised(self) -> bool:
+        read = self.records or self.entries or self.failures or self.loaded
+        stated = any(not table("messages")[each.name].get("if_failed") for each in self.statements)
+        return bool(read or stated or self.cuda_errors or self.kernel_fault or "cudnn" in self.alarms)
+
+    @property
+    def states_an_error(self) -> bool:
+        entries = (table("messages")[statement.name] for statement in self.statements)
+        return any(entry.get("severity", "error") == "error" and not entry.get("if_failed") for entry in entries)
+
+    def entry(self, described: Described) -> Entry:
+        key = identity(described.subject)
+        if key not in self.entries and len(self.entries) >= MOST_OPERATIONS:
+            raise InputError(f"the input has over {MOST_OPERATIONS:,} distinct operations, which is the limit.")
+        return self.entries.setdefault(key, Entry(described))
+
+    def fail(self, failure: Failure) -> None:
+        attempt = failure.attempt
+        key = (failure.described.subject, attempt.api, attempt.id, attempt.call, attempt.status, attempt.reason)
+        # Refusals come by the dozen for each convolution of a healthy program, and one of them is enough.
+        if failure.searching:
+            key = (identity(failure.described.subject), attempt.api, None, None, attempt.status, None)
+        if key not in self.failures and len(self.failures) >= MOST_FAILURES + 4 * len(self.entries):
+            raise InputError(f"the input has over {MOST_FAILURES:,} distinct failures, which is the limit.")
+        known = self.failures.setdefault(key, failure)
+        known.count, known.moment = known.count + 1, failure.moment
+        known.from_message |= failure.from_message
+        if known.attempt.id != attempt.id and isinstance(problem := known.described.subject, Problem):
+            known.described, known.attempt = (
+                known.described._replace(subject=problem.unpinned()),
+                replace(known.attempt, id=None),
+            )
+
+    def state(self, name: str, /, **values: str) -> None:
+        if len(self.statements) >= MOST_FAILURES:
+            raise InputError(f"the input has over {MOST_FAILURES:,} distinct messages, which is the limit.")
+        self.statements[Statement(name, tuple(values.items()))] += 1
+
+    def lose(self, why: str) -> None:
+        """Some input was cut short, skipped or lost, so the verdict cannot be ok. `why` is a sentence for the user."""
+        if len(self.gaps) < _MOST_GAPS:
+            self.gaps[why] = None
+
+    def note_version(self, version: str | None) -> None:
+        if version and len(self.versions) < 20:
+            self.versions[version] = None
+            self.environment.cudnn_version = self.environment.cudnn_version or version

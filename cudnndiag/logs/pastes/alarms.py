@@ -1,0 +1,66 @@
+"""Lines that show a failure of any kind, whether or not a reader understands it. None of them can be ok."""
+
+import re
+
+from cudnndiag.logs.observed import Alarm, AlarmKind, Observed
+
+_DEATH = (
+    r"^ *(?:Killed|Aborted|Terminated)\b|\b\d{1,9} +(?:Killed|Aborted|Terminated)\b|Killed process|OOMKilled"
+    r"|oom[-_]kill|Segmentation fault|\bsegfault at|Bus error|Illegal instruction|Floating point exception|core dumped"
+    r"|terminate called|Fatal Python error|Windows fatal exception|panicked at|Check failed"
+    r"|\bSIG(?:SEGV|ABRT|BUS|ILL|FPE|KILL|TERM)\b|\*\*\* (?:JOB|STEP) [^\n]{0,80}CANCELLED|(?:slurmstepd|srun): error"
+    r"|(?i:exit(?:ed with)?(?: exit)? ?(?:code|status)|non-zero exit (?:code|status)) {0,3}[:=(]? {0,3}-?[1-9]"
+    r"|^F\d{4} [\d:.]{8,}|: F [\w./-]{1,200}:\d+\]"
+)
+_EXCEPTION = r"Traceback \(most recent|\b[A-Z]\w{0,40}(?:Error|Exception):(?! ?[\d.]+\b[^:])|Exception in thread"
+_ERROR_LINE = (
+    r"\b(?:ERROR|FATAL|CRITICAL)\b(?![ =:]{1,3}[\d.]+(?:%|,|$))|^E\d{4} [\d:.]{8,}|: E [\w./-]{1,200}:\d+\]|\[E:"
+    r"|(?:^|: )(?:[Ff]atal(?: error)?|[Ee]rror|Exception): (?=\S)(?![\d.]+(?:e-?\d+)?(?:%|,| |$))"
+    r"|\b(?:CUDA|cuBLAS|CUBLAS|NCCL) (?:[Ee]rror|failure)|\bCUBLAS_STATUS_(?!SUCCESS)|\bCUDA_ERROR_\w"
+    r"|Assertion [^\n]{1,300} failed|^[IWE]! Cu|(?:^|: )(?:Failed|failed) to "
+)
+_PATTERNS: dict[AlarmKind, re.Pattern[str]] = {
+    "death": re.compile(_DEATH, re.MULTILINE),
+    "exception": re.compile(_EXCEPTION, re.MULTILINE),
+    "error-line": re.compile(_ERROR_LINE, re.MULTILINE),
+}
+_COMPLAINT = re.compile(
+    r"(?i)error|fail|exception|cannot|can't|could ?n[o']t|unable to|not (?:supported|found|available|installed)"
+    r"|unsupported|invalid|missing|mismatch|incompatib|no such|CUDNN_STATUS_(?!SUCCESS)"
+)
+# cuDNN as the subject of a line, and not as a part of a path, a setting or a comparison in source code.
+_NAMES_CUDNN = re.compile(r"(?i)(?<![/\\.=-])(?<!= )(?<!case )\b(?:lib)?cudnn(?!_LOG|_STATUS_SUCCESS)(?!\w*[/\\=])")
+# Frameworks print these at the level of an error, and nothing has failed.
+_HARMLESS = re.compile(
+    r"Unable to register cu\w{1,10} factory|slow_operation_alarm|Trying algorithm|The operation took"
+    r"|Plan failed with an?|None of the algorithms provided by cuDNN|absl::InitializeLog"
+)
+_LONGEST_QUOTE = 300
+
+
+def read(text: str, observed: Observed) -> None:
+    for kind, pattern in _PATTERNS.items():
+        end = 0
+        for match in pattern.finditer(text):
+            if match.start() >= end:
+                line, end = _line_at(text, match.start())
+                _note(observed, kind, line)
+    end = 0
+    for match in _NAMES_CUDNN.finditer(text):
+        if match.start() >= end:
+            line, end = _line_at(text, match.start())
+            if _COMPLAINT.search(line):
+                _note(observed, "cudnn", line)
+
+
+def _line_at(text: str, position: int) -> tuple[str, int]:
+    """The line's words around that position, and where the line ends."""
+    earliest = max(0, position - _LONGEST_QUOTE // 2)
+    start, end = text.rfind("\n", earliest, position) + 1 or earliest, text.find("\n", position)
+    end = len(text) if end < 0 else end
+    return text[start : min(end, start + _LONGEST_QUOTE)], end
+
+
+def _note(observed: Observed, kind: AlarmKind, line: str) -> None:
+    if not _HARMLESS.search(line):
+        observed.alarms[kind] = Alarm(kind, " ".join(line.split()))

@@ -1,0 +1,85 @@
+"""What the readers of pasted text share."""
+
+import re
+
+from cudnndiag.core.engines import knob_name
+from cudnndiag.core.evidence import Attempt, Outcome
+from cudnndiag.core.status import PREFIX, STATUS_NAMES, SUCCESS, is_kind, status_name
+from cudnndiag.core.subjects import Knobs
+from cudnndiag.core.words import shorten
+from cudnndiag.logs.observed import Described, Failure, Observed
+from cudnndiag.logs.reader import Span
+
+LIST = r"\[([-\d,\s]{1,120})\]"
+_FAMILIES = ("BAD_PARAM_", "NOT_SUPPORTED_", "INTERNAL_ERROR_", "EXECUTION_FAILED_")
+_STATUS = re.compile(
+    r"(?<![=!]= )(?<!case )(CUDNN_STATUS_[A-Z_]{1,60})"
+    r"|(?:(?i:cudnn) status:? |CUDNN error\(|CUDNN failure |CUDNNError\(code |CUDNN_STATUS_SUCCESS \()(\d{1,4})\b"
+    r"(?!\)?[:,]? CUDNN_STATUS_(?!SUCCESS)| vs\. 0\) +CUDNN)"
+)
+
+
+def pattern(text: str, flags: int = 0) -> re.Pattern[str]:
+    """In `text` a space stands for any run of white space, since pastes get reflowed. Use \\x20 for just a space."""
+    return re.compile(text.replace(" ?", r"\s{0,80}").replace(" ", r"\s{1,80}"), flags)
+
+
+def statuses_in(text: str) -> list[tuple[str, Span]]:
+    """Failing statuses, by name or number, except where the text only compares with one."""
+    found = []
+    for match in _STATUS.finditer(text):
+        status = match[1] or status_name(int(match[2]))
+        # A sub-code may be newer than our table. A name that was cut short is no status.
+        known = status in STATUS_NAMES or (
+            is_kind(status, *_FAMILIES) and not any(name.startswith(status) for name in STATUS_NAMES)
+        )
+        if not known and is_kind(status, *_FAMILIES):
+            status, known = PREFIX + next(each for each in _FAMILIES if is_kind(status, each))[:-1], True
+        if known and status != SUCCESS:
+            found.append((status, match.span()))
+    return found
+
+
+def first_status(text: str) -> str | None:
+    return next((status for status, _ in statuses_in(text)), None)
+
+
+def knobs_in(text: str) -> Knobs:
+    """As cudnn-frontend and XLA write them: k2=1, by the knob's number."""
+    pairs = sorted((int(knob), int(value)) for knob, value in re.findall(r"k(\d{1,3})=(\d{1,9})", text))
+    return tuple((knob_name(knob), value) for knob, value in pairs)
+
+
+def around(text: str, span: Span, before: int, after: int) -> str:
+    return text[max(0, span[0] - before) : span[1] + after]
+
+
+def report_failure(
+    observed: Observed,
+    described: Described,
+    status: str | None,
+    excerpt: str,
+    *,
+    call: str | None = None,
+    reason: str | None = None,
+    api: str | None = None,
+    number: int | None = None,
+    knobs: Knobs = (),
+    outcome: Outcome | None = None,
+) -> None:
+    outcome = outcome or ("crashed" if is_kind(status, "EXECUTION_FAILED") else "refused")
+    trace = shorten(excerpt.strip(), 4000)
+    version = observed.environment.cudnn_version
+    attempt = Attempt(
+        api, outcome, number, version, status, call, reason, knobs=knobs, trace=trace, logged=True, pasted=True
+    )
+    observed.fail(Failure(described, attempt, from_message=True, moment=observed.moment))
+
+
+def report_harmless(
+    observed: Observed, name: str, described: Described | None = None, status: str | None = None
+) -> None:
+    observed.state(name, **({"status": status} if status else {}))
+    observed.harmless_work |= described is not None
+    if described and not described.subject.is_blank:
+        observed.entry(described)

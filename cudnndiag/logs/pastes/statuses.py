@@ -1,0 +1,30 @@
+"""Any other line with a failing status: ONNX Runtime, Caffe, Paddle, Darknet, OpenCV, or a program's own check."""
+
+import re
+from collections.abc import Iterator
+
+from cudnndiag.core.reasons import frames
+from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.pastes.common import around, report_failure, statuses_in
+from cudnndiag.logs.reader import Mention, Span, subject_near
+
+_CALL = re.compile(r"\b(cudnn(?!Status|GetError|Exception|Finalize\b)[A-Z]\w{3,80}) ?\(")
+_CALL_BELOW = re.compile(r"^[^\n]*\nin [^\n]{1,200}: '(cudnn[A-Z]\w{3,80}) ?\(")  # as TensorFlow and XLA print it
+_LONGEST_TRACEBACK = 4000
+_REACH = 400  # of one message, within which a repeated status is the same failure
+
+
+def read(text: str, observed: Observed) -> Iterator[Span]:
+    last: tuple[str, int] | None = None
+    for status, span in statuses_in(text):
+        if last is not None and last[0] == status and span[0] - last[1] < _REACH:
+            continue
+        last = status, span[1]
+        # What stands before the status is a logger's, and may name the host.
+        excerpt = around(text, span, 0, 1000).partition("\n")[0]
+        line = around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2] + excerpt
+        before, after = around(text, span, _LONGEST_TRACEBACK, 0), around(text, span, 0, 600)
+        call, frame = _CALL.search(line) or _CALL_BELOW.search(after), next(iter(frames(line)), None)
+        described = Described(subject_near(Mention(call and call[1], line, before, after)))
+        report_failure(observed, described, status, excerpt, call=call and call[1], reason=frame and frame.reason)
+        yield span

@@ -1,0 +1,72 @@
+"""What an operation gives the readers of text: `READER` in its module `reader`."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache
+from typing import NamedTuple
+
+from cudnndiag.core.registry import OPERATIONS, part_of
+from cudnndiag.core.subjects import Knobs, Subject, Unknown
+from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.records import Record
+
+Span = tuple[int, int]
+# It tells `observed` what it finds in a text, and gives the spans that it has dealt with. Later ones do not see those,
+# so that a status is reported once, by the one that knows the most about it.
+PasteFormat = Callable[[str, Observed], Iterable[Span]]
+
+
+class Arguments(NamedTuple):
+    """What one record of cuDNN's log is about."""
+
+    described: Described
+    api: str
+    id: int | None = None
+    knobs: Knobs = ()
+    remark: str | None = None  # what the subject cannot hold
+    null: str | None = None  # an argument that was a null pointer
+    is_part: bool = False  # a descriptor or a node, which gets no entry of its own unless it is refused
+    mark: Hashable = None  # for a call that only adds to another; see `Operation.completed_by`
+
+
+class Mention(NamedTuple):
+    """A failure in a pasted text, with what stands around it."""
+
+    call: str | None
+    line: str = ""
+    before: str = ""
+    after: str = ""
+
+
+class Reader:
+    # A pattern for what follows "function cudnn" in the records that it wants to see even when they do not fail.
+    # Every record that it matches costs time. Those of the graph API's graphs, plans and executions are always read.
+    wanted = ""
+    formats: tuple[PasteFormat, ...] = ()
+
+    def arguments(self, record: Record) -> Arguments | None:
+        """None where the record is not about this operation."""
+        return None
+
+    def subject_of_call(self, call: str) -> Subject | None:
+        """From a call's name alone, where its arguments are not logged."""
+        return None
+
+    def subject_near(self, mention: Mention) -> Subject | None:
+        return None
+
+
+@cache
+def readers() -> list[Reader]:
+    return [part_of(name, "reader", "READER") for name in OPERATIONS]
+
+
+def arguments_of(record: Record) -> Arguments | None:
+    return next(filter(None, (reader.arguments(record) for reader in readers())), None)
+
+
+def subject_of_call(call: str) -> Subject:
+    return next(filter(None, (reader.subject_of_call(call) for reader in readers())), Unknown())
+
+
+def subject_near(mention: Mention) -> Subject:
+    return next(filter(None, (reader.subject_near(mention) for reader in reversed(readers()))), Unknown())

@@ -1,0 +1,1 @@
+"""Convolution, through the legacy API and the graph API."""

@@ -1,0 +1,168 @@
+"""Options to convolutions: defaults, implied settings and a transposed layer's terms. `command` is the inverse."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cudnndiag.core.dtypes import DTYPES, default_compute
+from cudnndiag.core.engines import ALGORITHMS
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.options import read_options
+from cudnndiag.core.tensor import Shape, classify_strides
+from cudnndiag.core.words import commas, listing
+from cudnndiag.ops.conv.conv import PASSES, TRANSPOSED_PASS, Conv
+from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES
+from cudnndiag.ops.conv.options import OPTIONS
+
+ONLY_API = {
+    "algo": "legacy",
+    "scale-type": "legacy",
+    "engine": "graph",
+    "alignment": "graph",
+    "filter-strides": "graph",
+}
+# Options that are a field of Conv as they stand.
+PLAIN_OPTIONS = (
+    "groups", "mode", "math", "deterministic", "alpha", "beta", "scale-type", "engine", "workspace", "workspace-limit",
+    "offset", "alignment",
+)  # fmt: skip
+_DEFAULT_KERNEL = 3
+
+
+def describe(given: Mapping[str, object]) -> list[Conv]:
+    """One `Conv` for each pass. Contradictory options raise `InputError`; impossible sizes do not."""
+    options = read_options(given, OPTIONS)
+    _check_combination(options)
+    layer = _with_memory(_geometry(options), options)
+    layer = layer.but(
+        api=_api(options),
+        knobs=options.get("knob", ()),
+        **{name.replace("-", "_"): options[name] for name in PLAIN_OPTIONS if name in options},
+    )
+    integer = DTYPES[options.get("dtype", "f32")].integer
+    return [_for_pass(layer, name, options) for name in options.get("pass", ("fwd",) if integer else PASSES)]
+
+
+def assumed_filter(given: Mapping[str, object], conv: Conv) -> str | None:
+    """What to tell a user who left the filter out."""
+    if {"filter", "kernel", "out-channels"} & read_options(given, OPTIONS).keys():
+        return None
+    return f"No filter was given, so it is {commas(conv.w)}: {_DEFAULT_KERNEL} wide, with as many outputs as inputs."
+
+
+def _check_combination(options: dict[str, Any]) -> None:
+    if "shape" not in options:
+        raise InputError("a convolution needs --shape (example: --shape 32,64,56,56).")
+    if "filter" in options and ({"kernel", "out-channels"} & options.keys()):
+        raise InputError("give either --filter, or --out-channels and --kernel (example: --filter 64,64,3,3).")
+    if "output-pad" in options and not options.get("transposed"):
+        raise InputError("--output-pad belongs to a transposed layer (example: --transposed --output-pad 1).")
+    if "activation" in options and options.get("transposed"):
+        raise InputError("cuDNN has no fused call for a transposed layer: leave out --activation.")
+    if options.get("knob") and "engine" not in options:
+        raise InputError("--knob needs the engine that it belongs to (example: --engine 28 --knob TILE_SIZE=2).")
+
+
+def _api(options: dict[str, Any]) -> str:
+    implied = {api: f"--{name}" for name, api in ONLY_API.items() if name in options}
+    if options.get("api", "both") != "both":
+        implied.setdefault(options["api"], f"--api {options['api']}")
+    if len(implied) > 1:
+        raise InputError(
+            f"{implied['legacy']} is for the legacy API and {implied['graph']} for the graph API: drop one."
+        )
+    return next(iter(implied), "both")
+
+
+def _each_axis(options: dict[str, Any], name: str, default: Shape) -> Shape:
+    axes = len(options["shape"]) - 2
+    numbers: Shape = options.get(name, default)
+    if len(numbers) not in (1, axes):
+        example = commas((OPTIONS[name].example.split(",") * 2)[:axes])
+        raise InputError(
+            f"--{name} takes one number, or one for each spatial axis of --shape, which has {axes} "
+            f"(example: --{name} {example})."
+        )
+    return numbers * (axes // len(numbers))
+
+
+def _geometry(options: dict[str, Any]) -> Conv:
+    shape, transposed, groups = options["shape"], options.get("transposed", False), max(options.get("groups", 1), 1)
+    inputs, outputs = shape[1], options.get("out-channels", shape[1])
+    whole, split = (inputs, outputs) if transposed else (outputs, inputs)
+    if transposed and "filter" not in options and split % groups:
+        raise InputError(f"{split} output channels make no filter in {groups} groups: give --filter, or a multiple.")
+    per_group = split // groups or split
+    w = options.get("filter") or (whole, per_group, *_each_axis(options, "kernel", (_DEFAULT_KERNEL,)))
+    pad = _each_axis(options, "pad", (0,))
+    conv = Conv(
+        x=shape,
+        w=w,
+        y=shape,
+        pad=pad,
+        post_pad=_each_axis(options, "post-pad", pad),
+        stride=_each_axis(options, "stride", (1,)),
+        dilation=_each_axis(options, "dilation", (1,)),
+        groups=groups,
+        transposed=transposed,
+    )
+    if not transposed:
+        return conv.but(y=options.get("output-shape") or conv.formula_y)
+    x = options.get("output-shape") or transposed_output(conv, _each_axis(options, "output-pad", (0,)))
+    if len(x) != len(shape):
+        raise InputError(f"--output-shape needs {len(shape)} numbers, as --shape has.")
+    return conv.but(x=x)
+
+
+def transposed_output(conv: Conv, output_pad: Shape | None = None) -> Shape:
+    """The x that a transposed layer makes of its input, y."""
+    output_pad = output_pad or (0,) * len(conv.pad)
+    axes = zip(conv.y[2:], conv.kernel, conv.pad, conv.post_pad, conv.stride, conv.dilation, output_pad, strict=True)
+    spatial = (
+        (size - 1) * max(stride, 1) - pad - post_pad + max(dilation, 1) * (kernel - 1) + extra + 1
+        for size, kernel, pad, post_pad, stride, dilation, extra in axes
+    )
+    return (conv.y[0], conv.w[1] * max(conv.groups, 1), *spatial)
+
+
+def _with_memory(conv: Conv, options: dict[str, Any]) -> Conv:
+    dtype, layout = options.get("dtype", "f32"), options.get("layout", "nchw")
+    changes: dict[str, Any] = {"compute": options.get("compute", default_compute(dtype))}
+    for role, name in zip(("input", "filter", "output"), "ywx" if conv.transposed else "xwy", strict=True):
+        shape, strides = getattr(conv, name), options.get(f"{role}-strides")
+        own_layout = options.get(f"{role}-layout", layout)
+        if strides:
+            if len(strides) != len(shape):
+                raise InputError(f"--{role}-strides needs {len(shape)} numbers, one for each of {commas(shape)}.")
+            own_layout, strides = classify_strides(shape, strides, own_layout)
+        if role == "input":
+            layout = options.get("layout", own_layout)
+        prefix = "" if name == "x" else f"{name}_"
+        changes[f"{prefix}dtype"] = options.get(f"{role}-dtype", dtype)
+        changes[f"{prefix}layout"] = own_layout
+        changes[f"{name}_strides"] = strides
+    return conv.but(**changes)
+
+
+def _for_pass(layer: Conv, layer_pass: str, options: dict[str, Any]) -> Conv:
+    pass_ = TRANSPOSED_PASS[layer_pass] if layer.transposed else layer_pass
+    activation = options.get("activation") if layer_pass == "fwd" else None
+    return layer.but(
+        pass_=pass_,
+        algo=_algorithm(options["algo"], pass_, layer_pass) if "algo" in options else None,
+        activation=activation,
+        bias=bool(activation) or (options.get("bias", False) and layer_pass != "dgrad"),
+    )
+
+
+def _algorithm(spelling: str, pass_: str, layer_pass: str) -> int:
+    names = ALGORITHMS[pass_]
+    word = spelling.strip().upper().replace("-", "_").removeprefix(ALGORITHM_PREFIXES[pass_]).removeprefix("ALGO_")
+    if word in names:
+        return names.index(word)
+    if word in map(str, range(len(names))):
+        return int(word)
+    known = listing((name for name in names if not name.isdecimal()), "or")
+    raise InputError(
+        f"the {layer_pass} pass has no algorithm {spelling[:60]!r}, only 0 to {len(names) - 1}, {known} "
+        "(example: --pass fwd --algo GEMM)."
+    )

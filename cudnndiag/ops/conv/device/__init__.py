@@ -1,0 +1,5 @@
+"""The part that runs in the worker."""
+
+from cudnndiag.ops.conv.device.task import ConvTask
+
+TASK = ConvTask

@@ -1,0 +1,1 @@
+"""Convolutions in the error text of frameworks, one module for each format."""

@@ -1,0 +1,150 @@
+"""cudnn-frontend: its log, and the JSON of a graph that ONNX Runtime and others print when it fails."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+from cudnndiag.core.dtypes import dtype_named
+from cudnndiag.core.errors import InputError
+from cudnndiag.logs.limits import MOST_NESTING
+from cudnndiag.logs.numbers import numbers
+from cudnndiag.logs.observed import Alarm, Described, Execution, Observed
+from cudnndiag.logs.pastes.common import LIST, around, first_status, knobs_in, pattern, report_failure
+from cudnndiag.logs.reader import Span
+from cudnndiag.ops.conv.assemble import Seen, assemble
+from cudnndiag.ops.conv.conv import Conv, Fragment
+from cudnndiag.ops.conv.names import FRONTEND_OPERATIONS
+from cudnndiag.ops.conv.pastes.hints import pass_near
+
+_TYPE = r"\[?\"?(\w{1,30})\"?\]?"
+_EVENTS = pattern(
+    rf"CUDNN_BACKEND_TENSOR_DESCRIPTOR : Datatype: {_TYPE} Id: (\d{{1,18}})[^\[]{{1,300}}{LIST} Str {LIST}"
+    r"(?:[^\[]{1,300}?Alignment: (\d{1,4}))?"
+    rf"|CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR : Datatype: {_TYPE} Mode: {_TYPE} Num Dimensions: \d"
+    rf" PadLower {LIST} PadUpper {LIST} Dilation {LIST} Stride {LIST}"
+    r"|Tag: (Conv\w{1,100})"
+    r"|EXECUTION_PLAN_DESCRIPTOR : Conv\w{1,100}?_eng(\d{1,4})((?:_k\d{1,3}=-?\d{1,9}){0,20})"
+    r"|(VARIANT_PACK_DESCRIPTOR : has)"
+)
+_ROLES = {str(ord(role)): role for role in "xwy"}  # the uids that PyTorch and XLA give
+_FAILURE = pattern(r"CUDNN_FE failure \d{1,3}: (\w{1,60})|cuDNN Frontend error: ([^\n]{1,200})|cudnn frontend json")
+_GRAPH = re.compile(r'\{\s*"context"\s*:')
+_NODES = {
+    "CONV_FPROP": ("fwd", "X", "W", "Y"),
+    "CONV_DGRAD": ("dgrad", "DX", "W", "DY"),
+    "CONV_WGRAD": ("wgrad", "X", "DW", "DY"),
+}
+_FARTHEST_GRAPH = 3000
+
+
+def read(text: str, observed: Observed) -> Iterator[Span]:
+    _log(text, observed)
+    starts = [match.start() for match in _GRAPH.finditer(text)]
+    graphs = {start: _graph(text[start:end]) for start, end in pairwise([*starts, len(text)])}
+    failed, end = set(), 0
+    for match in _FAILURE.finditer(text):
+        following = _GRAPH.search(text, match.end(), match.end() + _FARTHEST_GRAPH)
+        if match.start() < end:  # the introduction of a graph whose failure was read already
+            continue
+        graph = following and graphs.get(following.start())
+        context = around(text, match.span(), 1500, 600)
+        described = graph or Described(Fragment(pass_=pass_near(context)))
+        line_end = match.end() + len(text[match.end() : match.end() + 600].partition("\n")[0])
+        # The frontend's numbers are its own, not cuDNN's statuses.
+        said = match[1] or match[2]
+        excerpt = text[match.start() : line_end]
+        reason = said and f"cudnn-frontend reports {said}"
+        report_failure(observed, described, first_status(excerpt), excerpt, reason=reason, api="graph")
+        if following:
+            failed.add(end := following.start())
+        yield match.start(), line_end
+    for start, graph in graphs.items():
+        if graph:
+            observed.entry(graph)
+        # Outside the frontend's own log, a graph is printed only when it has failed.
+        if start not in failed and "[cudnn_frontend] INFO" not in text:
+            observed.alarms["cudnn"] = Alarm("cudnn", text[start : start + 200].partition("\n")[0])
+
+
+def _log(text: str, observed: Observed) -> None:
+    tensors: dict[str, Seen] = {}
+    settings: dict[str, Any] = {}
+    described: Described | None = None
+    execution: Execution | None = None
+    for match in _EVENTS.finditer(text) if "_DESCRIPTOR" in text else ():
+        dtype, uid, shape, strides, alignment, compute, mode, pad, post_pad, dilation, stride, tag, *plan = (
+            match.groups()
+        )
+        if uid:
+            tensors[_ROLES.get(uid, uid)] = Seen(numbers(shape), _dtype(dtype), numbers(strides))
+            if _ROLES.get(uid) == "x":
+                settings["alignment"] = int(alignment) if alignment and alignment != "16" else None
+        elif compute:
+            lists = {"pad": pad, "post_pad": post_pad, "dilation": dilation, "stride": stride}
+            settings |= {name: numbers(values) for name, values in lists.items()}
+            settings |= {"compute": _dtype(compute), "mode": "convolution" if mode.endswith("CONVOLUTION") else None}
+        elif tag:
+            pass_ = next((name for name, word in FRONTEND_OPERATIONS.items() if tag.startswith(word)), None)
+            fused = (
+                {"activation": "relu" if "Relu" in tag else "identity", "bias": True}
+                if "Add" in tag and pass_ == "fwd"
+                else {}
+            )
+            described = assemble(
+                *(tensors.get(role, Seen()) for role in "xwy"), **settings, **fused, pass_=pass_, api="graph"
+            )
+            observed.entry(described)
+            tensors, execution = {}, None
+        elif plan[0] and described:
+            knobs = knobs_in(plan[1])
+            conv = described.subject
+            pinned = conv.through("graph", int(plan[0]), knobs) if isinstance(conv, Conv) else conv
+            execution = Execution(pinned, "graph", int(plan[0]), knobs)
+        elif execution and described:
+            observed.entry(described).executions[execution] += 1
+
+
+def _dtype(name: object) -> str | None:
+    return dtype_named(str(name))
+
+
+def _graph(piece: str) -> Described | None:
+    """None where the JSON is cut off, or holds no convolution."""
+    depth = 0
+    for depth in accumulate(1 if bracket[0] in "[{" else -1 for bracket in re.finditer(r"[\[\]{}]", piece)):
+        if depth > MOST_NESTING:
+            raise InputError(f"the input has JSON that is nested more than {MOST_NESTING} deep, which is the limit.")
+        if depth == 0:
+            break
+    if depth:
+        return None
+    try:
+        # A wrap or a copy from a terminal may have broken its lines anywhere.
+        graph, _ = json.JSONDecoder().raw_decode(piece.replace("\n", ""))
+        node = next(each for each in graph["nodes"] if each["tag"] in _NODES)
+        pass_, *roles = _NODES[node["tag"]]
+        names = node["inputs"] | node["outputs"]
+        tensors = [graph["tensors"][str(names[role])] for role in roles]
+        usual = graph["context"].get("io_data_type")
+        return assemble(
+            *(
+                Seen(
+                    numbers(each["dim"]),
+                    _dtype(usual if each.get("is_virtual") else each["data_type"]),
+                    numbers(each["stride"]),
+                )
+                for each in tensors
+            ),
+            pass_=pass_,
+            api="graph",
+            pad=numbers(node.get("pre_padding") or node.get("padding")),
+            post_pad=numbers(node.get("post_padding")),
+            stride=numbers(node["stride"]),
+            dilation=numbers(node["dilation"]),
+            compute=_dtype(node.get("compute_data_type")),
+            mode="convolution" if node.get("math_mode") == "CONVOLUTION" else None,
+        )
+    except (ValueError, KeyError, TypeError, AttributeError, StopIteration):
+        return None

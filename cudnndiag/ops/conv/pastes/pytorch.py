@@ -1,0 +1,154 @@
+"""PyTorch: the dump after a cuDNN error, "unable to find an engine", and errors that are taken for cuDNN's."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from cudnndiag.core.dtypes import dtype_named
+from cudnndiag.core.engines import ALGORITHMS
+from cudnndiag.core.evidence import PYTORCH_ENGINE_SEARCH
+from cudnndiag.core.tensor import Shape
+from cudnndiag.logs.numbers import numbers
+from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.pastes.common import LIST, around, first_status, pattern, report_failure, report_harmless
+from cudnndiag.logs.reader import Span
+from cudnndiag.ops.conv.assemble import Seen, assemble
+from cudnndiag.ops.conv.conv import Conv, Fragment
+from cudnndiag.ops.conv.pastes.hints import pass_near
+
+# A dump's parts, in their order. Any end may be cut off.
+_PARTS = pattern(
+    r"(cuDNN error: CUDNN_STATUS)|(data = torch\.randn\()|(ConvolutionParams\b)|(input: TensorDescriptor)"
+    r"|(output: TensorDescriptor)|(weight: FilterDescriptor)"
+    r"|((?:Forward|Backward data|Backward filter) algorithm: \d{1,2})"
+)
+_LONGEST_GAP = 1500
+_DESCRIPTOR = pattern(
+    r"(input|output|weight): \w{1,20}Descriptor \w{1,20} type = (\w{1,40})(?: tensor_format = CUDNN_TENSOR_(\w{1,20}))?"
+    r" nbDims = (\d) dimA = ((?:-?\d{1,18}, ?){1,8})(?:strideA = ((?:-?\d{1,18}, ?){1,8}))?"
+)
+_DATA = pattern(rf"torch\.randn\({LIST}, dtype=torch\.(\w{{1,20}}),")
+_LAYER = pattern(
+    rf"nn\.Conv\dd\(-?\d{{1,9}}, (-?\d{{1,9}}), kernel_size={LIST}, padding={LIST}, "
+    rf"stride={LIST}, dilation={LIST}, "
+    r"groups=(\d{1,9})\)"
+)
+_ALGORITHM = pattern(r"(Forward|Backward data|Backward filter) algorithm: (\d{1,2})")
+_PASSES = {"Forward": "fwd", "Backward data": "dgrad", "Backward filter": "wgrad"}
+_NO_ENGINE = pattern(
+    r"(?:GET|FIND) was unable to find an engine|Unable to find a valid cuDNN algorithm to run convolution"
+    r"|no valid convolution algorithms available in CuDNN"
+)
+_PLAN_FAILED = pattern(r"Plan failed with an? (?:cudnnException|CuDNNError|OutOfMemoryError)[^\n]{0,600}")
+_CHANNELS = pattern(
+    rf"Given (?:groups|(transposed))=(\d{{1,9}}), weight of size {LIST}, expected input ?{LIST} to have \d+ channels"
+)
+_TYPES = pattern(r"Input type \(([\w.:]{1,40})\) and (weight|bias) type \(([\w.:]{1,40})\) should be the same")
+
+
+def read(text: str, observed: Observed) -> Iterator[Span]:
+    for match in _PLAN_FAILED.finditer(text):
+        described = Described(Fragment(pass_=pass_near(around(text, match.span(), 0, 200))))
+        report_harmless(observed, "pytorch-plan-failed", described, first_status(match[0]))
+        yield match.span()
+    for start, end in _dumps(text):
+        _dump(text[start:end], text[max(0, start - 600) : start], observed)
+        yield start, end
+    for match in _NO_ENGINE.finditer(text):
+        traceback = around(text, match.span(), 600, 0)
+        described = Described(Fragment(pass_=_pass_of(traceback)))
+        report_failure(observed, described, None, match[0], call=PYTORCH_ENGINE_SEARCH)
+    _other_errors(text, observed)
+
+
+def _pass_of(traceback: str) -> str | None:
+    """A traceback through `backward` does not say which gradient failed."""
+    return None if "backward" in traceback else pass_near(traceback)
+
+
+def _dumps(text: str) -> Iterator[Span]:
+    """A new dump starts where a part comes that is no later in the order than the last."""
+    runs: list[list[re.Match[str]]] = []
+    for match in _PARTS.finditer(text):
+        last = runs[-1][-1] if runs else None
+        if last is None or (match.lastindex or 0) <= (last.lastindex or 0) or match.start() - last.end() > _LONGEST_GAP:
+            runs.append([])
+        runs[-1].append(match)
+    for run, following in zip(runs, [*runs[1:], None], strict=False):
+        kinds = {match.lastindex for match in run}
+        end = run[-1].end() + (0 if 7 in kinds else 400)
+        span = run[0].start(), min(end, following[0].start() if following else len(text))
+        # A lone status is left to the general reader, and a lone `data = ...` may be anybody's script.
+        if kinds & {3, 4, 5, 6} or (
+            2 in kinds and (1 in kinds or "torch.backends.cudnn.allow_tf32" in around(text, span, 200, 0))
+        ):
+            yield span
+
+
+def _descriptors(dump: str) -> dict[str, Seen]:
+    found = {}
+    for role, dtype, layout, rank, sizes, steps in _DESCRIPTOR.findall(dump):
+        shape, strides = numbers(sizes), numbers(steps)
+        if shape and len(shape) == int(rank):
+            whole = strides if strides and len(strides) == len(shape) else None
+            found[role] = Seen(shape, dtype_named(dtype), whole, layout.lower() if layout in ("NCHW", "NHWC") else None)
+    return found
+
+
+def _from_script(dump: str) -> tuple[dict[str, Seen], dict[str, Any]]:
+    data, layer = _DATA.search(dump), _LAYER.search(dump)
+    if data is None or (shape := numbers(data[1])) is None or len(shape) < 3:
+        return {}, {}
+    layout = "nhwc" if "channels_last" in dump or "ChannelsLast" in dump else "nchw" if "Contiguous" in dump else None
+    tensors = {"input": Seen(shape, dtype_named(data[2]), layout=layout)}
+    if layer is None:
+        return tensors, {}
+    # Some versions fill these lists up to three entries with a 0.
+    kernel, pad, stride, dilation = ((numbers(layer[position]) or ())[: len(shape) - 2] for position in (2, 3, 4, 5))
+    groups = int(layer[6])
+    tensors["weight"] = tensors["input"]._replace(shape=(int(layer[1]), shape[1] // max(groups, 1), *kernel))
+    return tensors, {"pad": pad, "stride": stride, "dilation": dilation, "groups": groups}
+
+
+def _dump(dump: str, traceback: str, observed: Observed) -> None:
+    tensors, settings = _from_script(dump)
+    tensors |= _descriptors(dump)
+    axes = next((len(tensor.shape) - 2 for tensor in tensors.values() if tensor.shape), 0)
+    axes = axes or (2 if re.search(r"stride = \[\d+, \d+, 0\]", dump) else 3)
+
+    def listed(name: str) -> Shape | None:
+        match = re.search(rf"\b{name} = {LIST}", dump)
+        values = numbers(match and match[1])
+        # The arrays always have three entries; in 2-D the last is a filler 0.
+        return values and values[:axes]
+
+    groups = re.search(r"\bgroups = (\d{1,9})\s", dump)
+    given = {
+        "pad": listed("padding"),
+        "stride": listed("stride"),
+        "dilation": listed("dilation"),
+        "groups": groups and int(groups[1]),
+    }
+    settings |= {name: value for name, value in given.items() if value is not None}
+    x = tensors.get("input", Seen())
+    if x.dtype == "f32" and re.search(r"allow_tf32 = false|cudnn\.allow_tf32 = False", dump):
+        settings["math"] = "fma"
+    algorithm = _ALGORITHM.search(dump)
+    pass_ = _PASSES[" ".join(algorithm[1].split())] if algorithm else _pass_of(traceback)
+    number = int(algorithm[2]) if algorithm and pass_ and int(algorithm[2]) < len(ALGORITHMS[pass_]) else None
+    described = assemble(x, tensors.get("weight", Seen()), tensors.get("output"), **settings, pass_=pass_)
+    if isinstance(described.subject, Conv):
+        described = described._replace(subject=described.subject.through("legacy", number))
+    report_failure(observed, described, first_status(dump), dump, api="legacy", number=number)
+
+
+def _other_errors(text: str, observed: Observed) -> None:
+    for match in _TYPES.finditer(text):
+        observed.state("pytorch-mixed-types", input=match[1], role=match[2], other=match[3])
+    for match in _CHANNELS.finditer(text):
+        w, x = numbers(match[3]), numbers(match[4])
+        if w and x and len(w) > 1 and len(x) > 1:
+            expected = w[0] if match[1] else w[1] * int(match[2])
+            observed.state(
+                "pytorch-channels", channels=str(x[1]), expected=str(expected), x=str(list(x)), w=str(list(w))
+            )

@@ -1,0 +1,1 @@
+"""What stops a convolution, and the changes that may mend it. One module for each category."""

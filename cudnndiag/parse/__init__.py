@@ -1,1 +1,0 @@
-"""Text to evidence, one module a format."""

@@ -1,1 +1,0 @@
-"""Drives the worker: runs convolutions, proves fixes, shrinks and hunts."""

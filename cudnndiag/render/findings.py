@@ -1,0 +1,34 @@
+"""The words for a finding and its fixes, which every format shares."""
+
+from cudnndiag.core.evidence import ENGINE_SEARCH
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.words import shorten
+
+_PROOFS = {"executed": "ran on this GPU", "predicted": "predicted, not run", "untested": "not tested"}
+
+
+def evidence_line(finding: Finding) -> str | None:
+    if finding.call == ENGINE_SEARCH:
+        said = "the heuristics offered no engine"
+    else:
+        said = " from ".join(filter(None, (finding.status, finding.call)))
+    if finding.call and not finding.call.startswith("cudnn"):
+        said = finding.status or ""
+    if not said or (finding.status or "").endswith("SUCCESS"):
+        return f"reported: {finding.reason}" if finding.reason else None
+    return f"cuDNN: {said}" + (f" ({shorten(finding.reason, 200)})" if finding.reason else "")
+
+
+def headline(finding: Finding) -> str:
+    return finding.message + (f" ({finding.count:,} times)" if finding.count > 1 else "")
+
+
+def fix_title(fix: Fix) -> str:
+    if fix.proof == "untested" and not fix.cudnn_call:
+        return "next" if fix.is_next_step else "repair"
+    return f"fix ({_PROOFS[fix.proof]}{'; changes the layer' * fix.changes_layer})"
+
+
+def fix_notes(fix: Fix) -> list[tuple[str, str]]:
+    notes = {"cuDNN": fix.cudnn_call, "PyTorch": fix.pytorch, "JAX": fix.jax}
+    return [(label, str(text)) for label, text in notes.items() if text]

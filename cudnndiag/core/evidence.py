@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from cudnndiag.core.command import command_of
 from cudnndiag.core.engines import algorithm_name
 from cudnndiag.core.registry import operation_of
+from cudnndiag.core.released import also_taking
 from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import listing, plural
@@ -136,6 +137,7 @@ class Attempt:
         return f"algorithm {self.id}" + ("" if name.isdecimal() else f" ({name})")
 
 
+@also_taking("conv", lambda conv: {"subject": conv})
 @dataclass
 class Case:
     """One operation and pass, with all that was seen of it."""

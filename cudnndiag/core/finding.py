@@ -6,6 +6,7 @@ from typing import Any, Literal, cast, get_args
 
 from cudnndiag.core.evidence import Attempt, Case
 from cudnndiag.core.reasons import tells
+from cudnndiag.core.released import also_taking
 from cudnndiag.core.resources import table
 from cudnndiag.core.subjects import Problem
 
@@ -43,6 +44,7 @@ class Fix:
     is_next_step: bool = False  # it finds out more, and mends nothing
 
 
+@also_taking("convolutions", lambda positions: {"positions": {"convolutions": positions}})
 @dataclass
 class Finding:
     code: str

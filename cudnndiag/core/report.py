@@ -9,6 +9,7 @@ from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Case, Environment, Verdict
 from cudnndiag.core.finding import Finding
 from cudnndiag.core.registry import OPERATIONS
+from cudnndiag.core.released import also_taking
 from cudnndiag.core.words import listing, shorten
 
 Evidence = Literal["executed", "predicted", "rules", "log"]
@@ -46,6 +47,7 @@ class Basis:
     gaps: list[str] = field(default_factory=list)  # why something was not read or not done
 
 
+@also_taking("convolutions", lambda cases: {"cases": cases})
 @dataclass
 class Report:
     verdict: Verdict
@@ -62,6 +64,10 @@ class Report:
     sections: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # further tables, by title
     basis: Basis = field(default_factory=Basis)
     of_one_layer: bool = False  # the user named the layer, so its findings need not
+
+    def __post_init__(self) -> None:
+        for finding in self.findings:
+            finding.cases = finding.cases or [self.of(key)[at] for key, own in finding.positions.items() for at in own]
 
     @property
     def convolutions(self) -> list[Case]:

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from cudnndiag.core.registry import OPERATIONS, part_of
-from cudnndiag.core.subjects import Knobs, Subject, Unknown
+from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
 from cudnndiag.logs.observed import Described, Observed
 from cudnndiag.logs.records import Record
 
@@ -45,6 +45,10 @@ class Reader:
 
     def arguments(self, record: Record) -> Arguments | None:
         """None where the record is not about this operation."""
+        return None
+
+    def recognise(self, graph: Problem) -> Described | None:
+        """What a whole logged `Graph` is, where this operation knows it. Its `as_logged` is what a replay runs."""
         return None
 
     def subject_of_call(self, call: str) -> Subject | None:

@@ -5,12 +5,13 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_int, c_int64, c_void_p
-from typing import Any
+from enum import IntEnum
+from typing import Any, TypeVar
 
 from cudnndiag.worker.constants import Attr, Kind, Type
 from cudnndiag.worker.library import Cudnn
 
-# Every other attribute type is an enum.
+# Every other attribute type is an enum, or an integer of that size.
 _C_TYPES: dict[Type, Any] = {
     Type.HANDLE: c_void_p,
     Type.BOOLEAN: ctypes.c_bool,
@@ -20,9 +21,11 @@ _C_TYPES: dict[Type, Any] = {
     Type.VOID_PTR: c_void_p,
     Type.BACKEND_DESCRIPTOR: c_void_p,
     Type.CHAR: ctypes.c_char,
+    Type.FRACTION: c_int64 * 2,  # numerator and denominator
 }
 _MOST_JSON_BYTES = 1 << 14
 
+_Name = TypeVar("_Name", bound=IntEnum)  # of an attribute
 Values = tuple[Type, Sequence[Any]]
 
 
@@ -46,7 +49,7 @@ class Backend:
         self._cleanup.callback(self.cudnn.status_of, "cudnnBackendDestroyDescriptor", descriptor)
         return descriptor
 
-    def make(self, kind: Kind, attributes: Mapping[Attr, Values]) -> c_void_p:
+    def make(self, kind: Kind, attributes: Mapping[_Name, Values]) -> c_void_p:
         descriptor = self.create(kind)
         for name, (type_, values) in attributes.items():
             array = (_C_TYPES.get(type_, c_int) * len(values))(*values)

@@ -1,0 +1,5 @@
+"""The part that runs in the worker."""
+
+from cudnndiag.ops.graph.device.task import GraphTask
+
+TASK = GraphTask

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import cudnndiag
 from benchmarks import truth
+from cudnndiag.core.evidence import Environment
 from cudnndiag.core.suite import Layer, suite_text
 from cudnndiag.driver.random_cases import draw
 from cudnndiag.install import locate
@@ -71,7 +72,7 @@ def prediction(arguments):
     if arguments.truth:
         convs = [truth.conv_of(each["case"]) for each in truth.rows(arguments.truth / "random.jsonl.xz")]
     else:
-        convs = [draw(0, number, (), {}) for number in range(3000)]
+        convs = [draw("conv", 0, number, (), {}, Environment(sm=90)) for number in range(3000)]
     with tempfile.TemporaryDirectory() as folder:
         suite = Path(folder, "suite.toml")
         suite.write_text(suite_text(Layer(None, [conv]) for conv in convs))

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 
 from cudnndiag import InputError, Settings, check
+from cudnndiag.core.evidence import Environment
 from cudnndiag.core.suite import Layer, load_suite, parse_suite, suite_text
 from cudnndiag.driver.random_cases import draw
 from tests.support import COMMAND, ENVIRONMENT, codes, convs_of, report_of, run, without_driver
@@ -189,16 +190,18 @@ def test_a_written_suite_reads_the_same(conv):
 
 
 def test_drawn_cases_are_valid_varied_and_seeded():
-    cases = [draw(7, number, (), {}) for number in range(300)]
+    cases = [draw("conv", 7, number, (), {}, Environment(sm=90)) for number in range(300)]
     assert all(conv.well_formed for conv in cases)
     assert len(set(cases)) == 300
-    assert cases[5] == draw(7, 5, (), {}) != draw(8, 5, (), {})
-    assert {draw(7, number, (), {"dtype": "f16", "pass": "wgrad"}).pass_ for number in range(20)} == {"wgrad"}
+    assert cases[5] == draw("conv", 7, 5, (), {}, Environment(sm=90)) != draw("conv", 8, 5, (), {}, Environment(sm=90))
+    assert {
+        draw("conv", 7, number, (), {"dtype": "f16", "pass": "wgrad"}, Environment(sm=90)).pass_ for number in range(20)
+    } == {"wgrad"}
 
 
 def test_drawn_cases_stay_near():
     near = convs_of("--shape 8,64,28,28 --stride 2 --dtype bf16")
-    cases = [draw(0, number, near, {}) for number in range(100)]
+    cases = [draw("conv", 0, number, near, {}, Environment(sm=90)) for number in range(100)]
     assert cases[:3] == near
     assert all(conv.well_formed and conv.dtype == "bf16" and conv.x[1] <= 256 for conv in cases)
     assert len(set(cases)) > 50

@@ -8,6 +8,7 @@ import pytest
 from cudnndiag.core import engines, status
 from cudnndiag.core.dtypes import DTYPES
 from cudnndiag.ops.conv.device.legacy_api import Performance
+from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES, MATH_TYPES, MODES
 from cudnndiag.worker.constants import HEADER_PREFIXES
 from tests.support.c_programs import cudnn_folder
 
@@ -43,14 +44,14 @@ def test_statuses(values):
 
 
 def test_algorithms_and_knobs(values):
-    tables = {engines.ALGORITHM_PREFIXES[pass_]: names for pass_, names in engines.ALGORITHMS.items()}
+    tables = {ALGORITHM_PREFIXES[pass_]: names for pass_, names in engines.ALGORITHMS.items()}
     assert all(values[f"{prefix}COUNT"] == len(names) for prefix, names in tables.items())
     for prefix, names in (tables | {engines.KNOB_PREFIX: engines.KNOBS}).items():
         assert [values[prefix + name] for name in names] == list(range(len(names)))
 
 
 def test_names_that_are_printed(values):
-    printed = [*engines.MATH_TYPES.values(), *engines.MODES.values(), *(each.cudnn for each in DTYPES.values())]
+    printed = [*MATH_TYPES.values(), *MODES.values(), *(each.cudnn for each in DTYPES.values())]
     assert set(printed) <= values.keys()
 
 

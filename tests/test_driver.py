@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cudnndiag.ops.conv.device.launches import Tally
+from cudnndiag.ops.conv.device.launches import SOURCE, Tally
 from cudnndiag.worker import compiler, driver, nvrtc
 from cudnndiag.worker.gpu import Gpu
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError, Scan
@@ -29,7 +29,6 @@ def gpu_on(tmp_path, monkeypatch):
         monkeypatch.setattr(driver, "DRIVER_LIBRARY", str(library))
         gpu = Gpu(0)
         gpu.open_context()
-        gpu.load_kernels()
         return gpu
 
     return opened
@@ -38,24 +37,24 @@ def gpu_on(tmp_path, monkeypatch):
 @pytest.mark.parametrize("version", [12000, 12040])
 def test_an_old_driver_runs_and_times_a_kernel(gpu_on, version):
     gpu = gpu_on(version)
-    assert (gpu.name, gpu.sm, gpu.driver_version, gpu.no_kernels) == ("Stand-in", 86, version, None)
+    assert (gpu.name, gpu.sm, gpu.driver_version, gpu.kernels(SOURCE).missing) == ("Stand-in", 86, version, None)
     assert (gpu.total_memory, gpu.free_memory()) == (24 << 30, 5 << 30)
     address, tally = gpu.allocate(4096), Tally()
     gpu.set_bytes(address, 0xFF, 4096)
-    assert gpu.timed(lambda: gpu.launch("scan_poison", 1000, Scan(address))) == 1.5
+    assert gpu.timed(lambda: gpu.kernels(SOURCE).launch("scan_poison", 1000, Scan(address))) == 1.5
     gpu.read(address, tally)
     gpu.release(address)
     assert (tally.nonzero, tally.wrong) == (1024, 2**64 - 1)
     with pytest.raises(OutOfMemoryError):
         gpu.allocate(6 << 30)
     with pytest.raises(DeviceError, match="CUDA_ERROR_INVALID_VALUE"):
-        gpu.launch("no_such_kernel", 1, Scan(address))
+        gpu.kernels(SOURCE).launch("no_such_kernel", 1, Scan(address))
 
 
 def test_an_nvrtc_of_a_later_major_version_is_not_used(gpu_on, monkeypatch):
     newest = compiler.nvrtc_libraries([])[:1]
     monkeypatch.setattr(compiler, "nvrtc_libraries", lambda near: newest)
-    assert "and the driver for CUDA 11" in gpu_on(11080).no_kernels
+    assert "and the driver for CUDA 11" in gpu_on(11080).kernels(SOURCE).missing
 
 
 def test_the_diagnosed_nvrtc_comes_first_and_a_broken_one_is_passed_over(tmp_path, monkeypatch):
@@ -65,14 +64,14 @@ def test_the_diagnosed_nvrtc_comes_first_and_a_broken_one_is_passed_over(tmp_pat
     broken.touch()
     near = [str(tmp_path / "nvidia/cudnn/lib/libcudnn.so.8")]
     assert compiler.nvrtc_libraries(near)[0] == str(broken)
-    assert compiler.kernel_image(90, 13000, near).startswith(b"\x7fELF")
+    assert compiler.kernel_image(SOURCE, 90, 13000, near).startswith(b"\x7fELF")
 
 
 def test_no_nvrtc_at_all(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(compiler, "nvrtc_libraries", lambda near: ["libnvrtc.so.1"])
     with pytest.raises(compiler.CompileError, match="NVRTC was not found"):
-        compiler.kernel_image(90, 13000)
+        compiler.kernel_image(SOURCE, 90, 13000)
 
 
 def test_ptx_is_only_for_a_driver_that_can_read_it():

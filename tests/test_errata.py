@@ -8,6 +8,7 @@ from cudnndiag.core.report import Report
 from cudnndiag.driver.attempts import attempt_of, relevant
 from cudnndiag.ops.conv.rules import errata
 from cudnndiag.rules import known_faults, numerics
+from cudnndiag.rules.fixes import errata_file
 from tests.support import conv_of
 
 VOLUME = "--shape 2,8,5,6,7 --api graph --pass dgrad"
@@ -20,7 +21,7 @@ def report_with(*files):
 
 def test_the_file_joins_the_offered_rules_and_repeats_those_of_pytorch():
     offered = [errata.blocking("wgrad", 70), None, errata.blocking("dgrad", 78), errata.blocking("wgrad", 70)]
-    assert [tuple(rule.values())[1:] for rule in errata.errata_file(report_with(*offered))["rules"]] == [
+    assert [tuple(rule.values())[1:] for rule in errata_file(report_with(*offered))["rules"]] == [
         ("ConvBwdFilter", 70, 8000, -1),
         ("ConvBwdData", 78, 8000, -1),
         ("ConvFwd", 23, 90800, 91500),
@@ -30,8 +31,8 @@ def test_the_file_joins_the_offered_rules_and_repeats_those_of_pytorch():
         ("ConvBwdData", 63, 92300, -1),
         ("ConvBwdFilter", 63, 92300, -1),
     ]
-    assert errata.errata_file(report_with(offered[0])) == offered[0]
-    assert errata.errata_file(report_with(None)) is None
+    assert errata_file(report_with(offered[0])) == offered[0]
+    assert errata_file(report_with(None)) is None
 
 
 def wrong_attempts(flags, engines, version="9.19.0", sm=90):

@@ -14,6 +14,7 @@ from cudnndiag.driver.attempts import _judged
 from cudnndiag.ops.conv.conv import RESULTS
 from cudnndiag.ops.conv.device import workbench
 from cudnndiag.ops.conv.device import workbench as workbench_module
+from cudnndiag.ops.conv.device.launches import SOURCE
 from cudnndiag.ops.conv.exactness import bias_gradient_as_conv
 from cudnndiag.rules.numerics import kind_of
 from cudnndiag.worker import compiler
@@ -37,8 +38,7 @@ def device(request, tmp_path_factory):
 
     gpu = Gpu(0)
     gpu.open_context()
-    gpu.load_kernels()
-    assert gpu.no_kernels is None
+    assert gpu.kernels(SOURCE).missing is None
     copy = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoD_v2
     copy.argtypes = (ctypes.c_uint64, ctypes.c_char_p, ctypes.c_size_t)
     gpu.write = lambda address, data: copy(address, bytes(data), len(data))
@@ -188,7 +188,14 @@ def test_a_result_without_the_sums_proves_nothing(device, flags):
 @pytest.mark.parametrize(("flags", "outcome"), [("", "ok"), ("--deterministic", "wrong")])
 def test_a_result_that_varies_between_runs(device, flags, outcome):
     conv = conv_of(f"{LAYER} {flags}")
-    request = {"conv": conv.to_message(), "api": "graph", "every": False, "timed": False, "traced": False}
+    request = {
+        "operation": "conv",
+        "problem": conv.to_message(),
+        "api": "graph",
+        "every": False,
+        "timed": False,
+        "traced": False,
+    }
     job = Job(Machine(SimpleNamespace(unlogged=nullcontext), device, None, 0), request, print)
     drifts = iter((0.001, 0.002))
     with armed(device, conv) as run:
@@ -198,7 +205,7 @@ def test_a_result_that_varies_between_runs(device, flags, outcome):
             run.write()
 
         measured = job._measure(device, run.bench, run.workspace, ("FFT",), execute)
-    attempt = _judged(conv, Attempt("graph", "ran"), measured["check"])
+    attempt = _judged(conv, Attempt("graph", "ok"), measured["check"])
     assert (attempt.outcome, attempt.check.varies, attempt.deterministic) == (outcome, True, False)
     assert outcome == "ok" or kind_of(attempt) == "unstable-result"
 
@@ -215,10 +222,10 @@ def test_the_bias_gradient_sums_over_all_but_the_channels(device):
 
 def test_nvrtc_compiles_the_kernels_and_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    image = compiler.kernel_image(90, 13000)
+    image = compiler.kernel_image(SOURCE, 90, 13000)
     assert image.startswith(b"\x7fELF")
     (cached,) = compiler.cache_folder().iterdir()
     cached.write_bytes(cached.read_bytes()[:1000])
-    assert compiler.kernel_image(90, 13000) == image
+    assert compiler.kernel_image(SOURCE, 90, 13000) == image
     monkeypatch.setattr(compiler, "_compile", None)
-    assert compiler.kernel_image(90, 13000) == image
+    assert compiler.kernel_image(SOURCE, 90, 13000) == image

@@ -216,7 +216,7 @@ def test_a_replay_without_a_gpu_predicts():
 
 def test_the_suite_holds_what_was_found(tmp_path):
     code, report = report_of(f"log {LOGS}/torch-1d-3d-transposed-grouped.log.xz --emit-suite {tmp_path}/suite.toml")
-    convs = [conv for layer in load_suite(tmp_path / "suite.toml") for conv in layer.convs]
+    convs = [conv for layer in load_suite(tmp_path / "suite.toml") for conv in layer.problems]
     assert code == 0
     assert sorted((list(conv.x), conv.pass_) for conv in convs) == sorted(
         (each["x"], each["pass"]) for each in report["convolutions"]

@@ -241,8 +241,8 @@ def test_a_long_read_reports_its_progress(tmp_path):
 
 
 def test_too_many_convolutions(monkeypatch):
-    monkeypatch.setattr("cudnndiag.logs.observed.MOST_CONVOLUTIONS", 5)
-    with pytest.raises(InputError, match="distinct convolutions"):
+    monkeypatch.setattr("cudnndiag.logs.observed.MOST_OPERATIONS", 5)
+    with pytest.raises(InputError, match="distinct operations"):
         diagnose_log(text="".join(execution().replace("[2,", f"[{batch},") for batch in range(1, 7)))
 
 

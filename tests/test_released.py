@@ -5,7 +5,9 @@ import json
 import pytest
 
 from cudnndiag import Settings, check
+from cudnndiag.core.resources import table
 from tests.support import DATA, validated
+from tests.support.interface import interface
 
 RELEASES = sorted((DATA / "released").iterdir())
 
@@ -23,3 +25,14 @@ def test_a_stored_suite_and_its_report(folder):
     assert fields(then) <= fields(now)
     assert (now["verdict"], now["summary"]) == ("failed", then["summary"])
     assert check(suite, h200, baseline=stored).verdict == "ok"
+
+
+@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+def test_every_released_name_remains(folder):
+    then, now = json.loads((folder / "interface.json").read_text()), interface(table("findings"))
+    lost = {
+        (part, owner): set(names) - set(now[part].get(owner, ()))
+        for part in then
+        for owner, names in then[part].items()
+    }
+    assert {place: names for place, names in lost.items() if names} == {}

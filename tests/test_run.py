@@ -12,10 +12,10 @@ import sys
 
 import pytest
 
-from cudnndiag import Finding, Settings
+from cudnndiag import Settings
 from cudnndiag.commands import run as watching
-from cudnndiag.commands.run import watch
 from cudnndiag.core.report import no_progress
+from cudnndiag.logs.observed import KernelFault
 from cudnndiag.rules.logged import report_of as report_from
 from cudnndiag.watch import mappings, spool
 from tests.support import COMMAND, ENVIRONMENT, codes, report_of, run
@@ -199,7 +199,7 @@ def test_a_log_that_was_cut_off_is_not_ok(then, notice):
 
 def test_a_disk_that_was_full_for_a_while_is_not_ok(monkeypatch):
     errors = iter([None, OSError(errno.ENOSPC, "No space left on device")])
-    monkeypatch.setattr(watch, "write_error", lambda folder: next(errors, None))
+    monkeypatch.setattr(watching, "write_error", lambda folder: next(errors, None))
     report = diagnosed(HEALTHY)
     assert (report.verdict, "No space left" in report.notices[0]) == ("undetermined", True)
 
@@ -252,7 +252,7 @@ def test_finishing_without_cudnn_is_not_forgiven():
 
 def test_a_faulted_kernel_counts_even_if_the_program_finished():
     watched = watching.watch([sys.executable, "-c", HEALTHY], 2, None)
-    watched.observed.say(Finding("earlier-fault", "an assertion failed in nll_loss", call="nll_loss"))
+    watched.observed.kernel_fault = KernelFault("nll_loss")
     assert codes(watching.diagnose_watched(watched, Settings(target="h200"), False, no_progress))[0] == "earlier-fault"
 
 

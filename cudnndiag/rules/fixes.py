@@ -52,10 +52,12 @@ def offer_untested(
 
 
 def errata_file(report: Report) -> dict[str, Any] | None:
-    """Every rule that the report's fixes offer, each at its last place. None if no fix offers one."""
+    """Every rule that the report's fixes offer. None if no fix offers one."""
     offered = [fix.errata for finding in report.findings for fix in finding.fixes if fix.errata]
-    rules = {rule["rule_id"]: rule for file in reversed(offered) for rule in reversed(file["rules"])}
-    return offered[0] | {"rules": list(reversed(rules.values()))} if offered else None
+    # Each file starts with its own rule, and goes on with those that all of them repeat.
+    ordered = [file["rules"][0] for file in offered] + [rule for file in offered for rule in file["rules"][1:]]
+    rules = {rule["rule_id"]: rule for rule in ordered}
+    return offered[0] | {"rules": list(rules.values())} if offered else None
 
 
 def add_ways_out(finding: Finding) -> None:

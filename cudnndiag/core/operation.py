@@ -67,6 +67,11 @@ class RunnableOperation(Operation[S], Generic[S, P]):
     """One that can also be run, as a `Problem`."""
 
     step_calls: ClassVar[Mapping[str, str]] = {}  # cuDNN's function for each step that its task takes
+    checks_values = True  # whether it has a reference
+
+    def assumptions(self, problem: P) -> str:
+        """What a run takes for values that a log does not have, as in "full sequence lengths"."""
+        return ""
 
     def pass_title(self, problem: P) -> str:
         """As in "wrong values in the forward pass"."""

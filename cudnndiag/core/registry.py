@@ -18,6 +18,7 @@ class Registration(NamedTuple):
 # A record of a log is offered to them in this order, and a pasted text in the reverse order.
 OPERATIONS = {
     "conv": Registration("convolutions", has_command=True),
+    "graph": Registration("graphs"),
 }
 WITH_COMMANDS = tuple(name for name, registration in OPERATIONS.items() if registration.has_command)
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 from cudnndiag.core.evidence import FAULTS, Case, Environment, Standing, Verdict, counted
 from cudnndiag.core.finding import Finding, merged
+from cudnndiag.core.registry import runnable
 from cudnndiag.core.report import Progress, Report, worst
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.verdict import conclude
@@ -34,9 +35,18 @@ def _run(session: Session, problem: Problem, logged: Case) -> Case:
     case = session.run(problem, every, traced=failed)
     was_accepted = not any(attempt.outcome == "refused" for attempt in logged.attempts[:1]) or not failed
     unavailable = not case.working and not case.having(*FAULTS) and is_clear(problem, session.environment)
-    if problem.pinned is not None and was_accepted and unavailable and session.on_gpu:
+    unasked = next((attempt.reason for attempt in case.having("skipped") if attempt.by == "rules"), None)
+    if problem.pinned is not None and was_accepted and unavailable and session.on_gpu and not unasked:
         case = session.run(problem.unpinned(), traced=failed)
         case.replay_remark = "the logged engine is not offered here"
+    operation = runnable(problem)
+    assumed = operation.assumptions(problem) if case.executions else ""
+    unknown = unasked if not operation.checks_values and not case.working else None
+    case.replay_remark = (
+        "; ".join(filter(None, (case.replay_remark, unknown, assumed and f"assuming {assumed}"))) or None
+    )
+    if case.working and not case.having(*FAULTS) and not operation.checks_values:
+        case.verdict = "ok"  # running is all that a replay can show of it
     return case
 
 
@@ -47,9 +57,14 @@ def _standing(logged: Case, live: list[Case], on_gpu: bool) -> Standing:
         return predictions.get(verdict, "not predicted")
     faulty = any(case.having(*FAULTS) for case in live)
     if logged.verdict == "ok":
-        return "verified" if verdict == "ok" else "fails here" if faulty else "could not be verified here"
+        if verdict != "ok":
+            return "fails here" if faulty else "could not be verified here"
+        checked = all(any(attempt.verified for attempt in case.working) for case in live)
+        return "verified" if checked else "ran here, values not checked"
     if verdict == "failed":
-        return "reproduced" if faulty == bool(logged.having(*FAULTS)) else "fails here in another way"
+        # A call that returned SUCCESS on faulty arguments has left its fault to a later one.
+        alike = faulty == bool(logged.having(*FAULTS)) or (faulty and not logged.having("refused"))
+        return "reproduced" if alike else "fails here in another way"
     return "not reproduced here" if verdict == "ok" else "could not be verified here"
 
 
@@ -107,6 +122,7 @@ def _replay_one(report: Report, logged: Case, session: Session, prover: Prover) 
     for finding in found:
         finding.cases = [logged]
         finding.details.append(f"{standing.capitalize()}: {places}.")
+        finding.details += [f"Replay: {logged.replay_remark}."] if logged.replay_remark else []
     for finding in own:
         same = next((each for each in found if each.code == finding.code or finding.category == "undetermined"), None)
         if same and standing != "fails here in another way":

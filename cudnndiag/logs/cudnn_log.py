@@ -6,7 +6,7 @@ One search finds the few records that matter. The others are read only when a tr
 import re
 from collections import deque
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from cudnndiag.core.evidence import ENGINE_SEARCH, Attempt
@@ -15,6 +15,7 @@ from cudnndiag.core.status import SUCCESS, is_kind
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import shorten
 from cudnndiag.logs import tracebacks
+from cudnndiag.logs.drawings import Drawings, NotYetError
 from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Described, Entry, Execution, Failure, Observed, Recovery
 from cudnndiag.logs.reader import Arguments, arguments_of, readers, subject_of_call
@@ -27,6 +28,10 @@ _CUT_SHORT = "A record of cuDNN's log is cut short, so the text does not show ho
 _LOOK_BACK = 1 << 21
 _MOST_REMEMBERED = 4096
 _MOST_TRACE = 8000
+_MOST_MISALIGNED = 8
+_MOST_WAYS = 1024
+# The descriptors of a search for an engine, which do not all repeat the graph that they are about.
+_OF_A_SEARCH = re.compile(r"descriptor: type=CUDNN_BACKEND_(?:ENGINE|EXECUTION_PLAN|KNOB)")
 
 
 @cache
@@ -54,7 +59,8 @@ class _Call(NamedTuple):
 @dataclass
 class _Thread:
     call: _Call | None = None  # its latest call about a whole operation
-    record: Record | None = None
+    record: Record | None = None  # of that call, until it is taken back
+    text: str = ""  # of that record
     earlier_success: int = -1  # of that operation, in case this call turns out to have failed
     unsettled: Failure | None = None  # a failed status, or a traceback whose meaning the next record may show
 
@@ -66,6 +72,9 @@ class LogReader:
         self._executing: Entry | None = None
         self._ruined: set[str | None] = set()
         self._known: dict[str, _Call | None] = {}
+        self._by_drawing: set[str] = set()  # keys of records whose text does not say all
+        self._drawings = Drawings()
+        self._waiting = ""  # from a record whose drawing has not come yet
         self._threads: dict[tuple[str, str] | None, _Thread] = {}
 
     def read(self, records: str) -> None:
@@ -78,6 +87,10 @@ class LogReader:
             observed.null_gpu |= "GPU=NULL" in records
         observed.note_version(Record(first, "").version)
         observed.has_arguments = observed.has_arguments or "I! CuDNN" in records
+        self._search(self._waiting + records, more_comes=True)
+
+    def _search(self, records: str, more_comes: bool) -> None:
+        observed, self._waiting = self._observed, ""
         for match in _wanted().finditer(records):
             if match[1]:  # half of all matches, and all that it can say is this
                 if self._executing:
@@ -88,12 +101,23 @@ class LogReader:
                     observed.lose(_CUT_SHORT)
                 if len(self._threads) > _MOST_REMEMBERED:
                     self._settle_all()
-                self._follow(record, self._threads.setdefault(record.owner, _Thread()), records, match.start())
+                record.find_drawing = partial(
+                    self._drawings.of, text=records, position=match.start(), more_comes=more_comes
+                )
+                try:
+                    self._follow(record, self._threads.setdefault(record.owner, _Thread()), records, match.start())
+                except NotYetError:
+                    records, self._waiting = records[: match.start() - 3], records[match.start() - 3 :]
+                    break
+                finally:
+                    record.find_drawing = None  # or a thread's latest record would keep its whole batch alive
         self._earlier.append(records)
         while sum(map(len, self._earlier)) - len(self._earlier[0]) > _LOOK_BACK:
             self._earlier.popleft()
 
     def finish(self) -> None:
+        if self._waiting:
+            self._search(self._waiting, more_comes=False)
         if self._earlier and not _WHOLE_END.search(self._earlier[-1].rstrip()[-400:]):
             self._observed.lose(_CUT_SHORT)
         self._settle_all()
@@ -136,12 +160,18 @@ class LogReader:
             failure.searching = False
 
     def _parsed(self, record: Record) -> _Call | None:
-        key = _VARYING.sub("", record.text.rpartition("! Time: ")[0] or record.text)
+        key = of_text = _VARYING.sub("", record.text.rpartition("! Time: ")[0] or record.text)
+        if key in self._by_drawing:
+            key += record.drawing() or ""
         if key not in self._known:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
+                self._by_drawing.clear()
             self._note_device(record)
             arguments = arguments_of(record)
+            if record.drawing_was_read and key == of_text:
+                self._by_drawing.add(key)
+                key += record.drawing() or ""
             self._known[key] = arguments and self._entered(arguments, record.version)
         return self._known[key]
 
@@ -153,6 +183,10 @@ class LogReader:
         execution = Execution(
             described.subject, arguments.api, arguments.id, arguments.knobs, version, described.as_logged
         )
+        if entry and len(entry.misaligned) < _MOST_MISALIGNED:
+            entry.misaligned |= dict.fromkeys(arguments.misaligned, described)
+        if entry and len(entry.executions) >= _MOST_WAYS:  # as where a scalar changes with every step
+            execution = next((each for each in entry.executions if each.id == execution.id), execution)
         return _Call(arguments, entry, execution)
 
     def _note_device(self, record: Record) -> None:
@@ -176,7 +210,7 @@ class LogReader:
             if len(observed.marks) < _MOST_REMEMBERED:
                 observed.marks.add(call.arguments.mark)
             return
-        thread.record, thread.call = record, call
+        thread.record, thread.text, thread.call = record, record.text, call
         if record.is_execution or internal:
             self._executing = call.entry if call else None
             observed.last_execution[record.owner and record.owner[0]] = observed.moment
@@ -203,6 +237,7 @@ class LogReader:
         if tracebacks.recovered(record, context) and call != ENGINE_SEARCH:
             self._recovered(record, context)
             return
+        subject = self._subject_of(context.arguments, call, thread)
         if context.arguments and thread.record and context.arguments.text == thread.record.text:
             self._take_back(thread)
         process = record.owner and record.owner[0]
@@ -212,9 +247,6 @@ class LogReader:
         crashed = is_kind(status, "EXECUTION_FAILED")
         if crashed and record.level != "I":
             self._ruined.add(process)
-        subject = self._parsed(context.arguments) if context.arguments else None
-        if subject is None and call in (ENGINE_SEARCH, "cudnnBackendFinalize"):
-            subject = thread.call  # the heuristics do not repeat the graph that they are about
         cause = commonest(record.text) if call == ENGINE_SEARCH and record.frames else innermost(record.frames)
         # A search's own status says nothing, and a part that did not load hides behind a general one.
         telling = cause if cause and (call == ENGINE_SEARCH or "SUBLIBRARY" in cause.status) else None
@@ -234,6 +266,15 @@ class LogReader:
         described = subject.arguments.described if subject else Described(subject_of_call(call))
         thread.unsettled = Failure(described, attempt, tracebacks.may_be_a_search(record, status), process=process)
         thread.unsettled.moment = self._observed.moment
+
+    def _subject_of(self, arguments: Record | None, call: str, thread: _Thread) -> _Call | None:
+        if arguments is None:
+            return thread.call if call in (ENGINE_SEARCH, "cudnnBackendFinalize") else None
+        if thread.call and arguments.text == thread.text:
+            return thread.call
+        arguments.find_drawing = self._drawings.earlier
+        of_a_search = call == "cudnnBackendFinalize" and _OF_A_SEARCH.search(arguments.text, 0, 200)
+        return self._parsed(arguments) or (thread.call if of_a_search else None)
 
     def _take_back(self, thread: _Thread) -> None:
         """The thread's latest call was counted as a success, and was none."""

@@ -47,6 +47,17 @@ class Described(NamedTuple):
     as_logged: Problem | None = None  # see `Case`
 
 
+class Misaligned(NamedTuple):
+    """A pointer of a logged execution that is less aligned than its tensor declares."""
+
+    uid: int
+    dtype: str
+    shape: tuple[int, ...]
+    declared: int
+    offset: int
+    tolerated: bool  # it is a scalar or a list of lengths, and is aligned to its element
+
+
 class Recovery(NamedTuple):
     """A traceback of a call that went on to succeed."""
 
@@ -78,6 +89,7 @@ class Entry:
     confirmed: bool = False  # whether a status, not only silence, says that its last execution succeeded
     cut_short: bool = False  # its record ends before all of it is described
     remarks: dict[str, None] = field(default_factory=dict)
+    misaligned: dict[Misaligned, Described] = field(default_factory=dict)  # each with the execution that had it
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cudnndiag.core.registry import OPERATIONS, part_of
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
-from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.observed import Described, Misaligned, Observed
 from cudnndiag.logs.records import Record
 
 Span = tuple[int, int]
@@ -26,6 +26,7 @@ class Arguments(NamedTuple):
     null: str | None = None  # an argument that was a null pointer
     is_part: bool = False  # a descriptor or a node, which gets no entry of its own unless it is refused
     mark: Hashable = None  # for a call that only adds to another; see `Operation.completed_by`
+    misaligned: tuple[Misaligned, ...] = ()
 
 
 class Mention(NamedTuple):

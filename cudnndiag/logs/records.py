@@ -1,7 +1,7 @@
 """One record of cuDNN's log. Indentation may be gone, so descriptors are told apart by their types alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -36,6 +36,13 @@ class Record:
         self.text = text.strip()
         self.level, self.function = header[1] or "I", header[3]
         self.version = version_text(int(header[2])) if int(header[2]) else None
+        self.find_drawing: Callable[[Record], str | None] | None = None  # set by whoever has the records around it
+        self.drawing_was_read = False
+
+    def drawing(self) -> str | None:
+        """The text with the JSON of this record's graph. Finding it costs time, so it is asked for only at need."""
+        self.drawing_was_read = True
+        return self.find_drawing(self) if self.find_drawing else None
 
     @property
     def is_execution(self) -> bool:

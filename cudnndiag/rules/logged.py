@@ -18,6 +18,7 @@ from cudnndiag.rules.earlier_fault import take_earlier_fault
 from cudnndiag.rules.fixes import offer_untested
 from cudnndiag.rules.log_verdict import conclude_log
 from cudnndiag.rules.messages import stated
+from cudnndiag.rules.pointers import with_misaligned
 
 _FEW_RECORDS = 50  # a paste, whose reader sees every line
 _MOST_ATTEMPTS = 200
@@ -88,6 +89,9 @@ def _judged(
     if isinstance(subject, Problem) and entry and not telling:
         subject = as_run(entry)
         as_logged = next((each.as_logged for each in reversed(+entry.executions) if each.subject == subject), as_logged)
+    pointers = entry.misaligned if entry else {}
+    if not telling and (faulty := next((each for pointer, each in pointers.items() if not pointer.tolerated), None)):
+        subject, as_logged = faulty.subject, faulty.as_logged
     subject = operation_of(subject).completed_by(subject, observed.marks)
     if (
         isinstance(subject, Problem)
@@ -108,6 +112,9 @@ def _judged(
             case.verdict = "undetermined"
     if telling:
         case.attempts += executed
+    findings = with_misaligned(findings, pointers)
+    if any(finding.severity == "error" for finding in findings):
+        case.verdict = "failed"
     for finding in findings:
         finding.details += list(entry.remarks) if entry and finding.severity != "note" else []
     return case, findings

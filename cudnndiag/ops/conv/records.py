@@ -13,14 +13,16 @@ from cudnndiag.logs.reader import Arguments
 from cudnndiag.logs.records import UNKNOWN_CALL, Record, Section, knobs_of
 from cudnndiag.ops.conv.assemble import Seen, assemble
 from cudnndiag.ops.conv.conv import USUAL_ALIGNMENT, Conv, Fragment
+from cudnndiag.ops.conv.fusions import is_plain_fusion
 from cudnndiag.ops.conv.names import MATH_TYPES, MODES
+from cudnndiag.ops.graph.graph import Graph
+from cudnndiag.ops.graph.records import OPERATION, logged_graph, misaligned_in, operations_in
 
 _PASS_WORDS = {
     "dgrad": ("BackwardData", "BACKWARD_DATA", "BWD_DATA"),
     "wgrad": ("BackwardFilter", "BACKWARD_FILTER", "BWD_FILTER"),
     "fwd": ("Forward", "FORWARD"),
 }
-_OPERATION = "CUDNN_BACKEND_OPERATION_"
 _MOST_ALIGNMENT = 256
 _FUSED_GRAPHS: dict[tuple[str, ...], str] = {("ADD", "ADD"): "identity", ("ADD", "ADD", "RELU_FWD"): "relu"}
 
@@ -82,7 +84,7 @@ def read_arguments(record: Record) -> Arguments | None:
     sections = record.sections
     if record.function in ("cudnnAddTensor", "cudnnConvolutionBackwardBias"):
         return _bias(record)
-    if any(section.type.startswith(_OPERATION + "CONVOLUTION") for section in sections):
+    if any(section.type.startswith(OPERATION + "CONVOLUTION") for section in sections):
         arguments = _graph(record)
     elif any(section.type == "cudnnConvolutionDescriptor_t" for section in sections) or pass_in(record.function):
         arguments = _legacy(record)
@@ -174,27 +176,17 @@ def _pinned(described: Described, api: str, number: int | None, knobs: Knobs, re
     return Arguments(described._replace(subject=conv), api, number, knobs, remark)
 
 
-def _operations(record: Record) -> list[list[Section]]:
-    operations: list[list[Section]] = []
-    for section in record.sections:
-        if section.type.startswith(_OPERATION):
-            operations.append([section])
-        elif operations:
-            operations[-1].append(section)
-    return operations
-
-
 def _graph(record: Record) -> Arguments:
-    operations = _operations(record)
-    own = next(each for each in operations if each[0].type.startswith(_OPERATION + "CONVOLUTION"))
+    operations = operations_in(record)
+    own = next(each for each in operations if each[0].type.startswith(OPERATION + "CONVOLUTION"))
     others = [each for each in operations if each is not own]
     by_name = {section.name.removeprefix("d"): section.fields for section in own}
     x, w, y = (by_name.get(f"{name}Desc", {}) for name in "xwy")
     scales = {name: value for section in own for name, value in section.fields.items()}
     settings: dict[str, Any] = {"alpha": real_in(scales.get("alpha")), "beta": real_in(scales.get("beta"))}
-    remark = None
+    remark, whole = None, logged_graph(record) if others else None
     if others:
-        fusion, remark = _fusion(others, pass_in(own[0].type))
+        fusion, remark = _fusion(others, pass_in(own[0].type), whole)
         settings |= fusion
         real = [section.fields for each in others for section in each if section.name == "yDesc"]
         y = next(
@@ -214,19 +206,26 @@ def _graph(record: Record) -> Arguments:
     )
     if isinstance(described.subject, Conv) and declared != described.subject.true_alignment:
         described = described._replace(subject=described.subject.but(alignment=declared))
+    misaligned = misaligned_in(record, whole)
+    # A `Conv` holds only the offset of x.
+    if remark or any(str(pointer.uid) != x.get("uid") and not pointer.tolerated for pointer in misaligned):
+        described = described._replace(as_logged=whole or logged_graph(record))
     arguments = _pinned(described, "graph", number_in(record.fields.get("engine_id")), knobs_of(record), remark)
+    arguments = arguments._replace(misaligned=misaligned)
     return arguments._replace(is_part=not others and any(each.get("isVirtual") == "true" for each in (x, w, y)))
 
 
-def _fusion(operations: list[list[Section]], pass_: str | None) -> tuple[dict[str, Any], str | None]:
+def _fusion(
+    operations: list[list[Section]], pass_: str | None, whole: Graph | None
+) -> tuple[dict[str, Any], str | None]:
     """Only conv + z + bias, with or without ReLU, is a fusion that `conv` can build."""
     merged = [{name: value for section in each for name, value in section.fields.items()} for each in operations]
     modes = [
-        enum_name(fields.get("mode")).removeprefix("CUDNN_POINTWISE_") or each[0].type.removeprefix(_OPERATION)
+        enum_name(fields.get("mode")).removeprefix("CUDNN_POINTWISE_") or each[0].type.removeprefix(OPERATION)
         for fields, each in zip(merged, operations, strict=True)
     ]
     activation = _FUSED_GRAPHS.get(tuple(modes)) if pass_ == "fwd" else None
-    if activation is None:
+    if activation is None or (whole and not is_plain_fusion(whole)):
         return {}, _fused_with(modes)
     scales = {"alpha": real_in(merged[0].get("alpha1")), "beta": real_in(merged[0].get("alpha2"))}
     return scales | {"activation": activation, "bias": True}, None

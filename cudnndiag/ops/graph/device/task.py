@@ -31,7 +31,7 @@ def encoded(value: float, dtype: str) -> bytes:
         return packed[2:] if dtype == "bf16" else packed
     size = -(-bits_of(dtype) // 8)
     whole = _ONES.get(dtype, int(value) if math.isfinite(value) else 0)
-    return (whole % 256**size).to_bytes(size, "little")
+    return (whole % (1 << 8 * size)).to_bytes(size, "little")
 
 
 def _size_of(tensor: GraphTensor) -> int:

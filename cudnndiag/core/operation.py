@@ -58,6 +58,10 @@ class Operation(Generic[S]):
         """Which of the log's subjects a refused descriptor belongs to."""
         return None
 
+    def may_be(self, logged: S, said: Subject) -> bool:
+        """Whether a message without sizes, about `said`, can be about this logged subject, which is no `Problem`."""
+        return False
+
     def ways_out(self, subject: S, finding: Finding) -> list[Fix]:
         """Fixes that cannot be tried here, such as a framework's switch. They follow those that were."""
         return []

@@ -19,6 +19,7 @@ class Registration(NamedTuple):
 OPERATIONS = {
     "conv": Registration("convolutions", has_command=True),
     "graph": Registration("graphs"),
+    "calls": Registration("calls"),
 }
 WITH_COMMANDS = tuple(name for name, registration in OPERATIONS.items() if registration.has_command)
 

@@ -10,6 +10,7 @@ _Self = TypeVar("_Self", bound="Problem")
 class Subject:
     kind: ClassVar[str]  # the name of its operation in `core/registry.py`
     pass_: str | None
+    has_alternatives: ClassVar[bool] = True  # programs try several ways to run it, and expect refusals
 
     @property
     def has_sizes(self) -> bool:

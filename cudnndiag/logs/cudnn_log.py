@@ -153,7 +153,7 @@ class LogReader:
         if (
             failure
             and status
-            and not failure.described.subject.has_sizes
+            and not (failure.described.subject.has_sizes and failure.described.subject.has_alternatives)
             and failure.described.subject.pass_ is None
             and "Backend" not in (failure.attempt.call or "")
         ):

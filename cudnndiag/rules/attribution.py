@@ -6,9 +6,10 @@ from cudnndiag.core.evidence import ENGINE_SEARCH
 from cudnndiag.core.registry import operation_of
 from cudnndiag.core.status import is_kind
 from cudnndiag.core.subjects import Problem, Subject, Unknown
-from cudnndiag.logs.observed import Entry, Failure, Observed, identity
+from cudnndiag.logs.observed import Entry, Execution, Failure, Observed, identity
 from cudnndiag.rules import status
 from cudnndiag.rules.candidates import is_clear
+from cudnndiag.rules.causes import stage_of
 
 
 def failures_by_subject(observed: Observed) -> dict[Subject, list[Failure]]:
@@ -47,10 +48,12 @@ def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Fai
         if not overcome(failure, observed.entries.get(identity(failure.described.subject)), observed)
         and (said is None or said == failure.attempt.status or not failure.searching)
     ]
-    if standing:
-        max(standing, key=lambda failure: failure.moment).from_message = True
-        return None
     subject = message.described.subject
+    if standing:
+        max(standing, key=lambda each: (_is_named(each.described.subject, subject), each.moment)).from_message = True
+        return None
+    if observed.latest and _is_named(observed.latest.subject, subject):
+        return _as_latest(message, observed.latest, observed)
     if message.attempt.call == "cudnnCreate" or operation_of(subject).outline(subject) or not observed.latest:
         return message
     unconfirmed = [entry for entry in observed.entries.values() if not entry.confirmed and _may_be(entry, subject)]
@@ -67,6 +70,20 @@ def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Fai
         entry.executions[last] -= 1
     attempt = replace(message.attempt, api=problem.apis[-1], id=problem.pinned)
     return replace(message, described=entry.described._replace(subject=problem), attempt=attempt)
+
+
+def _is_named(logged: Subject, said: Subject) -> bool:
+    return operation_of(logged).may_be(logged, said)
+
+
+def _as_latest(message: Failure, latest: Execution, observed: Observed) -> Failure:
+    """Some failures log no traceback, and then the call looks like one more execution."""
+    entry = observed.entries[identity(latest.subject)]
+    entry.remarks["The sizes are those of the last such call in the log, which need not be the one that failed."] = None
+    if entry.executions[latest] > 0:
+        entry.executions[latest] -= 1
+    described = entry.described._replace(subject=latest.subject)
+    return replace(message, described=described, attempt=replace(message.attempt, api=latest.api))
 
 
 def _may_be(entry: Entry, said: Subject) -> bool:
@@ -88,12 +105,15 @@ def overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool:
     attempt = failure.attempt
     if failure.from_message or attempt.outcome != "refused":
         return False
+    subject = failure.described.subject
     if entry and (+entry.executions or (entry.accepted > 0 and failure.searching)):
-        soft = failure.searching or is_kind(attempt.status, "NOT_SUPPORTED")
+        soft = subject.has_alternatives and (failure.searching or is_kind(attempt.status, "NOT_SUPPORTED"))
         return soft or entry.last_success > failure.moment
-    if not failure.searching or failure.described.subject.has_sizes:
+    if not failure.searching:
         return False
     went_on = observed.last_execution.get(failure.process, -1) > failure.moment
+    if subject.has_sizes:
+        return went_on and not subject.has_alternatives and stage_of(attempt.call) == "planning"
     if attempt.call is None:  # the record's start is cut off, and nearly all such lines are from a search
         return status.from_reason(attempt.reason) is None
     query = attempt.call == "cudnnBackendFinalize" or "Get" in (attempt.call or "") or "Find" in (attempt.call or "")

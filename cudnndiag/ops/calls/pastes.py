@@ -1,0 +1,64 @@
+"""Which operation a pasted error is about. Frameworks seldom say, so the evidence is where it was raised."""
+
+import re
+from collections.abc import Iterator
+
+from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.pastes.common import pattern, report_failure
+from cudnndiag.logs.reader import Mention, Span
+from cudnndiag.ops.calls.call import Call, call_named, operations
+from cudnndiag.rules.causes import stage_of
+
+_PYTHON_FRAME = re.compile(
+    r'File "[^"\n]{1,400}", line \d{1,7}, in |File \S{1,400}:\d{1,7}, in |\.py in |Cell In ?\[\d{1,6}\]'
+)
+_MARKED_LINE = re.compile(r"^-{1,5}> ?\d{1,7} [^\n]{0,400}", re.MULTILINE)  # IPython shows the lines around it too
+_JULIA_FRAME = re.compile(r"\[\d{1,2}\] (?:\(::[\w.]{0,40}var\")?#?(cudnn[A-Z]\w{3,80})")
+_MOST_FRAME_LINES = 4
+_MOST_MARKED_FRAME_LINES = 14
+# TensorFlow's messages that give no status. That of a convolution goes on to its filter's shape.
+_WITHOUT_STATUS = {
+    "batch-norm": pattern(r"cuDNN launch failure ?: input shape ?\(\[[\d,\s]{1,80}\]\)(?! ?filter)"),
+    "rnn": pattern(r"Failed to call (?:Then|Do)Rnn(?:Forward|Backward)[^\n]{0,400}"),
+    "pooling": pattern(r"c?u?dnn Pool(?:Forward|Backward) launch failed"),
+}
+
+
+def read_tensorflow(text: str, observed: Observed) -> Iterator[Span]:
+    for operation, message in _WITHOUT_STATUS.items():
+        for match in message.finditer(text):
+            report_failure(observed, Described(Call(operation=operation)), None, match[0])
+            yield match.span()
+
+
+def call_near(mention: Mention) -> Call | None:
+    if mention.call and (named := call_named(mention.call)):
+        return named
+    if re.search("Convolution|Backend", mention.call or "") or stage_of(mention.call) == "handle":
+        return None
+    if frame := _JULIA_FRAME.search(mention.after):
+        return call_named(frame[1])
+    # The message itself can go on below, with its source file or its node.
+    message = "\n".join([mention.line, *mention.after.split("\n")[1:3]])
+    operation = _only("places", mention.line) or (None if "onv" in message else _only("places", message))
+    operation = operation or _only("frames", _last_frame(mention.before))
+    return Call(mention.call, operation) if operation else None
+
+
+def _only(kind: str, text: str) -> str | None:
+    named = [name for name, facts in operations().items() if kind in facts and re.search(facts[kind], text)]
+    return named[0] if len(named) == 1 else None
+
+
+def _last_frame(before: str) -> str:
+    """Only the innermost frame raised the error, and only if the error follows it at once."""
+    starts = [match.start() for match in _PYTHON_FRAME.finditer(before)]
+    if not starts:
+        return ""
+    frame = before[before.rfind("\n", 0, starts[-1]) + 1 :]
+    lines = [line for line in frame.split("\n")[:-1] if line.strip()]
+    if marked := _MARKED_LINE.search(frame):
+        return f"{lines[0]}\n{marked[0]}" if 0 < len(lines) <= _MOST_MARKED_FRAME_LINES else ""
+    # Python 3.13 prints a call of many lines whole, and those lines are indented.
+    unindented = [line for line in lines[1:] if not line[0].isspace()]
+    return "\n".join(lines[:2]) if len(unindented) <= _MOST_FRAME_LINES else ""

@@ -1,0 +1,32 @@
+"""Finds calls in cuDNN's log and in error text."""
+
+from cudnndiag.core.subjects import Subject
+from cudnndiag.logs.observed import Described
+from cudnndiag.logs.reader import Arguments, Mention, Reader
+from cudnndiag.logs.records import Record
+from cudnndiag.ops.calls.call import call_named
+from cudnndiag.ops.calls.pastes import call_near, read_tensorflow
+from cudnndiag.ops.calls.records import read_call
+
+
+class CallReader(Reader):
+    # Only executions. cudnnScaleTensor and cudnnTransformTensor are left out, since cuDNN calls them itself.
+    wanted = (
+        r"(?:BatchNormalization|Normalization|RNN|Pooling|Softmax|Activation|Dropout|LRNCrossChannel|MultiHeadAttn"
+        r"|DivisiveNormalization|SpatialTf(?:Sampler|GridGenerator))(?:Forward|Backward)"
+        r"|CTCLoss|ReduceTensor|OpTensor|FusedOpsExecute"
+    )
+    formats = (read_tensorflow,)
+
+    def arguments(self, record: Record) -> Arguments | None:
+        call = read_call(record)
+        return Arguments(Described(call), "legacy", is_part=not record.is_execution) if call else None
+
+    def subject_of_call(self, call: str) -> Subject | None:
+        return call_named(call)
+
+    def subject_near(self, mention: Mention) -> Subject | None:
+        return call_near(mention)
+
+
+READER = CallReader()

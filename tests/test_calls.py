@@ -61,12 +61,18 @@ def test_a_healthy_log_is_ok_and_counts_each_call_once(name, operation, count):
 
 
 def test_the_lengths_of_a_batch_do_not_split_an_entry():
-    other = log("ctc").replace("[10,10,10,10]", "[3,9,4,7]").replace("maxLabelLength: type=int; val=10", "maxLabelLength: type=int; val=9")
+    other = (
+        log("ctc")
+        .replace("[10,10,10,10]", "[3,9,4,7]")
+        .replace("maxLabelLength: type=int; val=10", "maxLabelLength: type=int; val=9")
+    )
     (entry,) = calls(diagnose_log(text=log("ctc") + other))
     assert (entry["function"], entry["executions"], entry["tensors"][0]["shape"]) == ("cudnnCTCLoss", 2, [50, 4, 20])
 
 
-@pytest.mark.parametrize("printed", ["", HINT, traceback(("torch/nn/functional.py", "batch_norm", "return torch.batch_norm("))])
+@pytest.mark.parametrize(
+    "printed", ["", HINT, traceback(("torch/nn/functional.py", "batch_norm", "return torch.batch_norm("))]
+)
 @pytest.mark.parametrize(
     ("name", "words"), [("batchnorm-eval-batch-70000", "81,234 samples"), ("lstm-length-70000", "81,234 steps")]
 )
@@ -102,7 +108,9 @@ def test_earlier_executions_do_not_excuse_a_refusal():
 @pytest.mark.parametrize("version", ["8.9.7", "9.19.0"])
 def test_every_real_refusal_is_explained(version):
     every = records(f"bad-arguments-{version}")
-    reports = [diagnose_log(text=call + error) for call, error in zip(every, every[1:], strict=False) if error[0] in "EW"]
+    reports = [
+        diagnose_log(text=call + error) for call, error in zip(every, every[1:], strict=False) if error[0] in "EW"
+    ]
     assert len(reports) > 25
     assert {report.verdict for report in reports} == {"failed"}
     assert "undetermined" not in {report.findings[0].code for report in reports}
@@ -149,7 +157,9 @@ def test_a_reason_is_read_against_the_arguments(call, reason, change, code, word
 
 
 def test_no_reason_can_break_the_reader():
-    pieces = re.findall(r"\S+", SAME + " ( ) [ ] [9] [i] && > <= == - * 0x7fff 1e999 0 epsilon xDesc->dimA mode ! ' \\ {")
+    pieces = re.findall(
+        r"\S+", SAME + " ( ) [ ] [9] [i] && > <= == - * 0x7fff 1e999 0 epsilon xDesc->dimA mode ! ' \\ {"
+    )
     chance = random.Random(0)
     for _ in range(150):
         reason = " ".join(chance.choices(pieces, k=chance.randint(1, 7)))
@@ -157,9 +167,14 @@ def test_no_reason_can_break_the_reader():
 
 
 def test_a_message_takes_the_sizes_of_a_call_that_logged_no_error():
-    crash = traceback(("functional.py", "ctc_loss", "return torch.ctc_loss("), error="RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED\n")
+    crash = traceback(
+        ("functional.py", "ctc_loss", "return torch.ctc_loss("),
+        error="RuntimeError: cuDNN error: CUDNN_STATUS_EXECUTION_FAILED\n",
+    )
     report = diagnose_log(text=log("ctc") + crash)
-    assert [(each["function"], each["verdict"], each["executions"]) for each in calls(report)] == [("cudnnCTCLoss", "failed", 0)]
+    assert [(each["function"], each["verdict"], each["executions"]) for each in calls(report)] == [
+        ("cudnnCTCLoss", "failed", 0)
+    ]
     details = " ".join(report.findings[0].details)
     assert "152745" in details
     assert "53505" not in details  # the logged targets are short
@@ -190,9 +205,13 @@ def test_a_paste_names_its_operation_and_claims_no_cause(text, operation, words)
 @pytest.mark.parametrize(
     "text",
     [
-        traceback(("torch/nn/modules/rnn.py", "forward", "_VF.lstm(x)"), ("conv.py", "_conv_forward", "return F.conv2d(")),
+        traceback(
+            ("torch/nn/modules/rnn.py", "forward", "_VF.lstm(x)"), ("conv.py", "_conv_forward", "return F.conv2d(")
+        ),
         traceback(("model.py", "forward", "x = self.batch_norm(self.pool(x))")),
-        traceback(("functional.py", "batch_norm", "return torch.batch_norm("), error="ValueError: no\n" + "next\n" * 9 + HINT),
+        traceback(
+            ("functional.py", "batch_norm", "return torch.batch_norm("), error="ValueError: no\n" + "next\n" * 9 + HINT
+        ),
     ],
 )
 def test_only_the_frame_that_raised_names_the_operation(text):

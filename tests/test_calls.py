@@ -1,9 +1,11 @@
 """Batch norm, RNN, CTC and the other calls that are explained and not run. The logs are real, from cuDNN itself."""
+# ruff: noqa: E501 - error messages are quoted whole
 
 import json
 import lzma
 import random
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import jsonschema
@@ -108,9 +110,7 @@ def test_earlier_executions_do_not_excuse_a_refusal():
 @pytest.mark.parametrize("version", ["8.9.7", "9.19.0"])
 def test_every_real_refusal_is_explained(version):
     every = records(f"bad-arguments-{version}")
-    reports = [
-        diagnose_log(text=call + error) for call, error in zip(every, every[1:], strict=False) if error[0] in "EW"
-    ]
+    reports = [diagnose_log(text=call + error) for call, error in pairwise(every) if error[0] in "EW"]
     assert len(reports) > 25
     assert {report.verdict for report in reports} == {"failed"}
     assert "undetermined" not in {report.findings[0].code for report in reports}

@@ -25,7 +25,8 @@ _LEVEL = r"(?:[ -]{1,3}\[?(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)\]?:?(?: -)?(?: [
 _PREFIX = re.compile(
     rf" {{0,8}}(?:({_WRITER})|[>#\u2502\u250c\u2514]|//|E(?=   )"
     rf"|\[?(?:\d{{4}}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d[.,\d]{{0,12}}Z?\]?:?{_LEVEL}"
-    r"|[IWEF]\d{4} [\d:.]{8,20} +\d+ [\w./]{1,100}:\d+\]) ?"
+    # The source file of a failed check stays, since Caffe names its layer nowhere else.
+    r"|[IWEF]\d{4} [\d:.]{8,20} +\d+ [\w./]{1,100}:\d+\](?! Check failed)) ?"
 )
 _MOST_PREFIXES = 12
 _ERROR_LEVELS = ("ERROR", "CRITICAL", "FATAL", "E0", "E1", "F0", "F1")

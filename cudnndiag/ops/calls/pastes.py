@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from cudnndiag.logs.observed import Described, Observed
-from cudnndiag.logs.pastes.common import pattern, report_failure
+from cudnndiag.logs.pastes.common import first_status, pattern, report_failure
 from cudnndiag.logs.reader import Mention, Span
 from cudnndiag.ops.calls.call import Call, call_named, operations
 from cudnndiag.rules.causes import stage_of
@@ -13,6 +13,8 @@ _PYTHON_FRAME = re.compile(
     r'File "[^"\n]{1,400}", line \d{1,7}, in |File \S{1,400}:\d{1,7}, in |\.py in |Cell In ?\[\d{1,6}\]'
 )
 _MARKED_LINE = re.compile(r"^-{1,5}> ?\d{1,7} [^\n]{0,400}", re.MULTILINE)  # IPython shows the lines around it too
+_JULIA_ERROR = re.compile(r"CUDNNError[:(][^\n]{0,200}")
+_LONGEST_JULIA_STACK = 8000
 _JULIA_FRAME = re.compile(r"\[\d{1,2}\] (?:\(::[\w.]{0,40}var\")?#?(cudnn[A-Z]\w{3,80})")
 _MOST_FRAME_LINES = 4
 _MOST_MARKED_FRAME_LINES = 14
@@ -31,13 +33,20 @@ def read_tensorflow(text: str, observed: Observed) -> Iterator[Span]:
             yield match.span()
 
 
+def read_julia(text: str, observed: Observed) -> Iterator[Span]:
+    """Julia prints the innermost frame first, below the error."""
+    for error in _JULIA_ERROR.finditer(text):
+        stack = text[error.end() : error.end() + _LONGEST_JULIA_STACK].partition("CUDNNError")[0]
+        if (frame := _JULIA_FRAME.search(stack)) and (call := call_named(frame[1])):
+            report_failure(observed, Described(call), first_status(error[0]), error[0], call=frame[1], api="legacy")
+            yield error.span()
+
+
 def call_near(mention: Mention) -> Call | None:
     if mention.call and (named := call_named(mention.call)):
         return named
     if re.search("Convolution|Backend", mention.call or "") or stage_of(mention.call) == "handle":
         return None
-    if frame := _JULIA_FRAME.search(mention.after):
-        return call_named(frame[1])
     # The message itself can go on below, with its source file or its node.
     message = "\n".join([mention.line, *mention.after.split("\n")[1:3]])
     operation = _only("places", mention.line) or (None if "onv" in message else _only("places", message))

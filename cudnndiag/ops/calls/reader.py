@@ -5,7 +5,7 @@ from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Arguments, Mention, Reader
 from cudnndiag.logs.records import Record
 from cudnndiag.ops.calls.call import call_named
-from cudnndiag.ops.calls.pastes import call_near, read_tensorflow
+from cudnndiag.ops.calls.pastes import call_near, read_julia, read_tensorflow
 from cudnndiag.ops.calls.records import read_call
 
 
@@ -16,7 +16,7 @@ class CallReader(Reader):
         r"|DivisiveNormalization|SpatialTf(?:Sampler|GridGenerator))(?:Forward|Backward)"
         r"|CTCLoss|ReduceTensor|OpTensor|FusedOpsExecute"
     )
-    formats = (read_tensorflow,)
+    formats = (read_tensorflow, read_julia)
 
     def arguments(self, record: Record) -> Arguments | None:
         call = read_call(record)

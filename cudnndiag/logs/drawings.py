@@ -7,7 +7,8 @@ from cudnndiag.logs.records import Record, record_at
 _LOOK_AHEAD = 1 << 20
 _MOST_REMEMBERED = 4096
 _START = "! CuDNN (v"
-_END_OF_GRAPH = re.compile(r"engine_id: |! Time: ")
+# Every field but a scalar's value, which only an execution has.
+_OF_THE_GRAPH = re.compile(r" (?!value:)\w{1,80}: type=\w{1,80}; val=([^;\n]{0,400});")
 
 
 class NotYetError(Exception):
@@ -48,7 +49,6 @@ def _following(record: Record, text: str, position: int, more_comes: bool) -> Re
 
 
 def _fingerprint(record: Record) -> int:
-    """Of the graph's own lines, which every record about it repeats at some depth."""
-    start = max(record.text.find("operation: type="), 0)
-    end = _END_OF_GRAPH.search(record.text, start)
-    return hash("".join(record.text[start : end and end.start()].split()).rstrip("i!"))
+    """Of the graph's nodes, which every record about it repeats at some depth, and not always in one order."""
+    _, *nodes = record.text.partition("engine_id: ")[0].split("type=CUDNN_BACKEND_OPERATION_")
+    return hash(frozenset(tuple(_OF_THE_GRAPH.findall(node)) for node in nodes))

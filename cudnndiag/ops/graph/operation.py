@@ -38,7 +38,10 @@ class GraphOperation(RunnableOperation[Graph | Outline, Graph]):
     checks_values = False
 
     def identity(self, subject: Graph | Outline) -> Subject:
-        return subject.without_arguments() if isinstance(subject, Graph) else subject
+        # A plan that was saved and loaded again, as XLA's are, has its nodes in another order.
+        if isinstance(subject, Outline):
+            return Outline(tuple(sorted(subject.nodes)))
+        return subject.without_arguments().but(nodes=tuple(sorted(subject.nodes, key=repr)))
 
     def outline(self, subject: Graph | Outline, assumed: Collection[str] = ()) -> str:
         names = [node.name for node in subject.nodes]
@@ -50,7 +53,7 @@ class GraphOperation(RunnableOperation[Graph | Outline, Graph]):
         return "  ".join([nodes, *tensors[:_MOST_TENSORS], *["..."] * (len(tensors) > _MOST_TENSORS)])
 
     def pass_name(self, subject: Graph | Outline, assumed: Collection[str] = ()) -> str:
-        return self.noun
+        return "whole"
 
     def to_json(self, subject: Graph | Outline, assumed: Collection[str] = ()) -> dict[str, Any]:
         return {

@@ -52,9 +52,6 @@ class GraphOperation(RunnableOperation[Graph | Outline, Graph]):
         tensors = list(dict.fromkeys(f"{each.dtype} [{commas(each.shape)}]" for each in _stored(subject)))
         return "  ".join([nodes, *tensors[:_MOST_TENSORS], *["..."] * (len(tensors) > _MOST_TENSORS)])
 
-    def pass_name(self, subject: Graph | Outline, assumed: Collection[str] = ()) -> str:
-        return "whole"
-
     def to_json(self, subject: Graph | Outline, assumed: Collection[str] = ()) -> dict[str, Any]:
         return {
             "nodes": [node.name for node in subject.nodes],

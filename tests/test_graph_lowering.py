@@ -150,3 +150,11 @@ def test_scalars_are_encoded_in_their_own_type():
     assert encoded(-math.inf, "bf16") == b"\x80\xff"
     assert encoded(-1e30, "f16") == struct.pack("<e", -math.inf)
     assert encoded(-64.0, "i32") == struct.pack("<i", -64)
+
+
+def test_a_default_that_only_newer_versions_log_changes_nothing():
+    text = log_text("attention-dropout")
+    newer = text.replace('RESHAPE_DESCRIPTOR",', 'RESHAPE_DESCRIPTOR","mode":"CUDNN_RESHAPE_VIEW_ONLY",')
+    assert newer != text
+    assert graphs_in(newer) == graphs_in(text)
+    assert not_lowerable(graphs_in(newer.replace("VIEW_ONLY", "LOGICAL"))[1]) == ["mode of the node reshape"]

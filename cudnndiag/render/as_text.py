@@ -56,7 +56,8 @@ def finding_lines(report: Report, finding: Finding) -> Iterator[Line]:
     named = [layer for layer in layers(concerned(report, finding)) if outline(layer[0])]
     repeated = {fix.command.removesuffix(" --all") for fix in finding.fixes if fix.command}
     for layer in named[:_MOST_NAMED]:
-        yield Line(f"in {layer_line(layer[0])} ({', '.join(dict.fromkeys(map(pass_name, layer)))})", 2)
+        passes = ", ".join(dict.fromkeys(map(pass_name, layer)))
+        yield Line(f"in {layer_line(layer[0])}" + (passes and f" ({passes})"), 2)
         if finding.severity != "note":
             yield from (
                 Line(text, 6, style="cyan", verbatim=True)

@@ -13,6 +13,8 @@ from cudnndiag.ops.graph.graph import NOT_REORDERED, Graph, GraphTensor, Node, P
 _UID = re.compile(r"-?\d{1,19}")
 _LONGEST_NAME = 100
 _PADDING_CODES = {"CUDNN_TYPE_FLOAT": "<f", "CUDNN_TYPE_INT32": "<i"}
+# Newer versions log these defaults of settings that older ones lack. Without them, a graph is the same in both.
+_LATER_DEFAULTS = {"RESHAPE": ("mode", "CUDNN_RESHAPE_VIEW_ONLY"), "SDPA_FWD": ("computeType", "CUDNN_DATA_FLOAT")}
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan, "-nan": math.nan}
 
 
@@ -69,7 +71,9 @@ def _node(described: dict[str, Any]) -> Node:
     if code := _PADDING_CODES.get(str(settings.get("paddingDataType"))):
         # cuDNN prints the bits of any padding value as if they were a double's.
         settings["paddingValue"] = struct.unpack_from(code, struct.pack("<d", settings["paddingValue"]))[0]
-    return Node(operation_named(described["operation"]), tuple(sorted(ports.items())), tuple(sorted(settings.items())))
+    operation = operation_named(described["operation"])
+    chosen = (setting for setting in settings.items() if setting != _LATER_DEFAULTS.get(operation))
+    return Node(operation, tuple(sorted(ports.items())), tuple(sorted(chosen)))
 
 
 def _port(value: object) -> Port | None:

@@ -57,10 +57,6 @@ _RNG = Function("RNG", "DESC", {
     "normal_dist_mean": ("NORMAL_DIST_MEAN", "DOUBLE"),
     "normal_dist_std_dev": ("NORMAL_DIST_STANDARD_DEVIATION", "DOUBLE"),
 })  # fmt: skip
-_SDPA = {
-    "Q": "QDESC", "K": "KDESC", "V": "VDESC", "O": "ODESC", "stats": "STATSDESC", "scale": "SCALEDESC",
-    "seqLenQ": "SEQ_LEN_QDESC", "seqLenKV": "SEQ_LEN_KVDESC",
-}  # fmt: skip
 _NORM = {
     "X": "XDESC", "Mean": "MEAN_DESC", "InvVariance": "INV_VARIANCE_DESC", "Scale": "SCALE_DESC",
     "epsilonDesc": "EPSILON_DESC",
@@ -90,11 +86,14 @@ RECIPES = {
     "RNG": Recipe(
         "RNG", {"Y": "YDESC", "seedTensor": "SEED", "offset": "OFFSET_DESC"}, {"seed": ("SEED", "INT64")}, _RNG
     ),
-    "SDPA_FWD": Recipe("SDPA_FWD", _SDPA | {
+    "SDPA_FWD": Recipe("SDPA_FWD", {
+        "Q": "QDESC", "K": "KDESC", "V": "VDESC", "O": "ODESC", "stats": "STATSDESC", "scale": "SCALEDESC",
+        "seqLenQ": "SEQ_LEN_QDESC", "seqLenKV": "SEQ_LEN_KVDESC",
         "blockMask": "BLOCK_MASK_DESC", "pageTableK": "PAGE_TABLE_KDESC", "pageTableV": "PAGE_TABLE_VDESC",
     }),
-    "SDPA_BWD": Recipe("SDPA_BWD", _SDPA | {
-        "dODesc": "DODDESC", "dQDesc": "DQDESC", "dKDesc": "DKDESC", "dVDesc": "DVDESC",
+    "SDPA_BWD": Recipe("SDPA_BWD", {
+        "qDesc": "QDESC", "kDesc": "KDESC", "vDesc": "VDESC", "oDesc": "ODESC", "statsDesc": "STATSDESC",
+        "scaleDesc": "SCALEDESC", "dODesc": "DODDESC", "dQDesc": "DQDESC", "dKDesc": "DKDESC", "dVDesc": "DVDESC",
     }),
     "PAGED_CACHE_LOAD": Recipe("PAGED_CACHE_LOAD", {
         "container": "CONTAINER_DESC", "sequence": "SEQUENCE_DESC", "pageTable": "PAGE_TABLE_DESC", "Y": "YDESC",

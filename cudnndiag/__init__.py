@@ -1,20 +1,22 @@
-"""Diagnose cuDNN convolutions. The names below are the public API; importing them loads no CUDA."""
+"""Diagnose cuDNN's failures. The names below are the public API; importing them loads no CUDA."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cudnndiag.api import check, convolution, diagnose, diagnose_log
+    from cudnndiag.api import attention, check, convolution, diagnose, diagnose_log
     from cudnndiag.core.errors import InputError
     from cudnndiag.core.evidence import Attempt, Case
     from cudnndiag.core.finding import Finding, Fix
     from cudnndiag.core.report import Report
     from cudnndiag.core.settings import Settings
+    from cudnndiag.ops.attention.attention import Attention
     from cudnndiag.ops.conv.conv import Conv
 
 __version__ = "0.1.0"
 __all__ = [
     "Attempt",
+    "Attention",
     "Case",
     "Conv",
     "Finding",
@@ -22,6 +24,7 @@ __all__ = [
     "InputError",
     "Report",
     "Settings",
+    "attention",
     "check",
     "convolution",
     "diagnose",
@@ -30,6 +33,7 @@ __all__ = [
 
 _HOMES = {
     "Attempt": "core.evidence",
+    "Attention": "ops.attention.attention",
     "Case": "core.evidence",
     "Conv": "ops.conv.conv",
     "Finding": "core.finding",

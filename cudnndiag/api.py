@@ -8,18 +8,22 @@ from contextlib import ExitStack
 from importlib import import_module
 from itertools import chain
 from os import PathLike, fspath
+from typing import TYPE_CHECKING
 
 from cudnndiag.commands.destinations import inputs_of_settings
 from cudnndiag.commands.saving import with_saved_log
 from cudnndiag.core.command import command_of
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.registry import operation_of
+from cudnndiag.core.registry import operation_of, syntax_named
 from cudnndiag.core.report import Progress, Report, no_progress
 from cudnndiag.core.resources import table
 from cudnndiag.core.settings import Settings, as_list, words_of
 from cudnndiag.core.subjects import Problem
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import describe
+
+if TYPE_CHECKING:
+    from cudnndiag.ops.attention.attention import Attention
 
 File = str | PathLike[str]
 
@@ -31,6 +35,14 @@ def convolution(**options: object) -> list[Conv]:
     Raises `InputError` for an unknown keyword or a value that cannot be read.
     """
     return describe(options)
+
+
+def attention(**options: object) -> list["Attention"]:
+    """Describe an attention, and get one `Attention` for each of its passes.
+
+    The keywords are the flags of `cudnndiag attention`, written as for `convolution`.
+    """
+    return list(syntax_named("attention").describe(options))
 
 
 def diagnose(

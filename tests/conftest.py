@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,7 @@ from cudnndiag.core.settings import Settings
 from cudnndiag.driver.session import Session
 from cudnndiag.install import locate
 from tests.support import has_driver, recording
+from tests.support.host_device import HostDevice
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -53,3 +55,16 @@ def machine(request, monkeypatch):
     if folder := os.environ.get("CUDNNDIAG_RECORD"):
         monkeypatch.setattr("cudnndiag.driver.session.Worker", recording.recorder(folder))
     return lambda: Settings(cudnn=request.getfixturevalue("older_cudnn"))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, tmp_path_factory):
+    if request.param == "cpu":
+        if not shutil.which("g++"):
+            pytest.skip("needs g++")
+        return HostDevice(tmp_path_factory.mktemp("kernels"))
+    from cudnndiag.worker.gpu import Gpu
+
+    gpu = Gpu(0)
+    gpu.open_context()
+    return gpu

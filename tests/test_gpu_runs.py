@@ -174,6 +174,7 @@ def test_the_built_in_suite_is_verified(machine):
         tuple(attempt.verified and attempt.api for attempt in case.attempts) for case in report.convolutions
     )
     assert verified == {("legacy", "graph"): 152, ("graph",): 1}
+    assert [case.attempts[0].verified for case in report.attentions] == [True] * 6
 
 
 def test_a_suite_vets_an_upgrade(machine, tmp_path):

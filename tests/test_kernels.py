@@ -1,7 +1,5 @@
 """The verification kernels against NumPy, and each kind of planted damage: on the CPU, and on a GPU if there is one."""
 
-import ctypes
-import shutil
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -22,27 +20,9 @@ from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.job import Job
 from cudnndiag.worker.task import Machine
 from tests.support import conv_of, reference
-from tests.support.host_device import HostDevice
 from tests.support.strategies import small_convs
 
 LAYER = "--shape 2,6,7,8 --filter 10,6,3,2 --pad 1 --pass fwd"
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, tmp_path_factory):
-    if request.param == "cpu":
-        if not shutil.which("g++"):
-            pytest.skip("needs g++")
-        return HostDevice(tmp_path_factory.mktemp("kernels"))
-    from cudnndiag.worker.gpu import Gpu
-
-    gpu = Gpu(0)
-    gpu.open_context()
-    assert gpu.kernels(SOURCE).missing is None
-    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoD_v2
-    copy.argtypes = (ctypes.c_uint64, ctypes.c_char_p, ctypes.c_size_t)
-    gpu.write = lambda address, data: copy(address, bytes(data), len(data))
-    return gpu
 
 
 @contextmanager

@@ -74,7 +74,10 @@ class Check:
     example: Example | None = None
     strays: tuple[Stray, ...] = ()
     varies: bool | None = None  # None: run only once
-    tensor: str | None = None  # which result this is about, where an operation has several
+    # Where an operation has several results: those with bad elements. The bounds and example are of the first.
+    damaged_tensors: tuple[str, ...] = ()
+    # Where each element has a tolerance of its own, `tolerance` is the widest, and this the largest share of one used.
+    tolerance_used: float | None = None
 
     @property
     def bad(self) -> int:

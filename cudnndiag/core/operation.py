@@ -71,6 +71,8 @@ class RunnableOperation(Operation[S], Generic[S, P]):
     """One that can also be run, as a `Problem`."""
 
     step_calls: ClassVar[Mapping[str, str]] = {}  # cuDNN's function for each step that its task takes
+    engine_can_be_chosen = True  # a framework's user can avoid one engine, so naming a right one is fix enough
+    rules_notice: str | None = None  # for a report in which rules answered in place of a GPU
     checks_values = True  # whether it has a reference
 
     def assumptions(self, problem: P) -> str:
@@ -82,7 +84,7 @@ class RunnableOperation(Operation[S], Generic[S, P]):
         return self.noun
 
     def result_name(self, problem: P, check: Check) -> str:
-        return check.tensor or "result"
+        return next(iter(check.damaged_tensors), "result")
 
     def obstacles(self, problem: P, api: str, environment: Environment) -> list[Finding]:
         """What is known to stop it, the most basic first. They explain a refusal, and never overrule cuDNN."""
@@ -168,6 +170,7 @@ class Size(NamedTuple):
     get: Callable[[Any], int]
     set: Callable[[Any, int], Any]
     paired: bool = False  # it must agree with another, so it can reach its simplest and still be half of a fault
+    step: int = 1  # only its multiples are valid
 
 
 class LayerOperation(RunnableOperation[S, P], ABC):

@@ -18,6 +18,7 @@ class Registration(NamedTuple):
 # A record of a log is offered to them in this order, and a pasted text in the reverse order.
 OPERATIONS = {
     "conv": Registration("convolutions", has_command=True),
+    "attention": Registration("attentions", has_command=True),
     "graph": Registration("graphs"),
     "calls": Registration("calls"),
 }

@@ -73,6 +73,10 @@ class Report:
     def convolutions(self) -> list[Case]:
         return self.of("convolutions")
 
+    @property
+    def attentions(self) -> list[Case]:
+        return self.of("attentions")
+
     def of(self, key: str) -> list[Case]:
         """The cases of one list of the JSON report, such as "attentions"."""
         return [case for case in self.cases if OPERATIONS[case.subject.kind].key == key]

@@ -5,7 +5,7 @@ from os import PathLike
 
 from cudnndiag.core.evidence import FAULTS, Case
 from cudnndiag.core.finding import Finding, merged
-from cudnndiag.core.registry import layer_named, operation_of
+from cudnndiag.core.registry import layer_named, operation_of, runnable
 from cudnndiag.core.report import Evidence, Report, worst
 from cudnndiag.core.status import version_tuple
 from cudnndiag.core.subjects import Problem
@@ -88,10 +88,16 @@ def _without_gpu(session: Session, cases: list[Case]) -> list[str]:
         return [f"Nothing was executed: no cuDNN was found, so the rules alone answer, for {device}."]
     notices = [f"Nothing was executed: {why}cuDNN {environment.cudnn_version} was asked about {device}."]
     ruled = sorted({str(attempt.api) for case in cases for attempt in case.attempts if attempt.by == "rules"})
-    if "graph" in ruled and version_tuple(environment.cudnn_version) < (9, 10):
+    own = {runnable(case.subject).rules_notice for case in cases if isinstance(case.subject, Problem)}
+    if own and None not in own:
+        notices = [
+            f"Nothing was executed: {why}this is a prediction for cuDNN {environment.cudnn_version} on {device}."
+        ]
+    elif "graph" in ruled and version_tuple(environment.cudnn_version) < (9, 10):
         notices = [
             f"Nothing was executed, and cuDNN {environment.cudnn_version} can only check descriptors without a GPU."
         ]
+    notices += filter(None, own)
     if "legacy" in ruled:
         notices.append("The legacy API cannot be asked without a GPU: past its descriptors, rules answer for it.")
     if session.settings.target is None:

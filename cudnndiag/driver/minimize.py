@@ -10,8 +10,11 @@ from cudnndiag.core.registry import layer_named
 from cudnndiag.core.report import Progress, Report
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import listing
+from cudnndiag.driver.leaps import leaps
 from cudnndiag.driver.session import Session
 from cudnndiag.rules.diagnose import diagnose
+
+_MOST_LEAPS = 40
 
 
 class _OutOfTimeError(Exception):
@@ -65,10 +68,9 @@ class Shrinker:
             for name in self._operation.plainer(self._problem):
                 if simpler := self._operation.plainer(self._problem).get(name):
                     self._adopt(simpler)
-            # Coarse steps first, since a trial can take a second and the time may run out.
-            for exact in (False, True):
-                while sum(self._lower(size, exact) for size in self._operation.sizes(self._problem)):
-                    pass
+            self._lower_each()
+            while self._leave_local_minimum():
+                self._lower_each()
             self.finished = True
             if not any(attempt.shortage for attempt in self.smallest.attempts):  # a wider type lacks memory too
                 for other in self._operation.swapped(self._problem).values():
@@ -76,18 +78,38 @@ class Shrinker:
         except _OutOfTimeError:
             pass
 
+    def _lower_each(self) -> None:
+        # Coarse steps first, since a trial can take a second and the time may run out.
+        for exact in (False, True):
+            while sum(self._lower(size, exact) for size in self._operation.sizes(self._problem)):
+                pass
+
     def _lower(self, size: Size, exact: bool) -> bool:
-        start = size.get(self._problem)
-        if start == size.simplest or self._adopt(size.set(self._problem, size.simplest)):
-            return start != size.simplest
-        passing = size.simplest
-        while (value := size.get(self._problem)) - passing > 1:
+        """Counts in the size's steps."""
+
+        def present() -> int:
+            return size.get(self._problem) // size.step
+
+        def adopt(steps: int) -> bool:
+            return self._adopt(size.set(self._problem, steps * size.step))
+
+        start, passing = present(), size.simplest // size.step
+        if start <= passing or adopt(passing):
+            return start > passing
+        while (value := present()) - passing > 1:
             middle = (value + passing) // 2 if exact else max(value // 4, passing + 1)
-            if not self._adopt(size.set(self._problem, middle)):
-                if not exact and (value // 2 <= middle or not self._adopt(size.set(self._problem, value // 2))):
+            if not adopt(middle):
+                if not exact and (value // 2 <= middle or not adopt(value // 2)):
                     break
                 passing = middle
-        return size.get(self._problem) != start
+        return present() != start
+
+    def _leave_local_minimum(self) -> bool:
+        """Tries the moves that no single size can make, the most promising first."""
+        elements = self._operation.elements
+        moves = dict.fromkeys(leaps(self._problem, self._operation.sizes(self._problem)))
+        smaller = [move for move in moves if move.well_formed and elements(move) < elements(self._problem)]
+        return any(map(self._adopt, smaller[:_MOST_LEAPS]))
 
     def account(self) -> list[str]:
         """What the shrinking showed. An edge is stated only where the next smaller value was tried."""
@@ -101,7 +123,7 @@ class Shrinker:
         )
         for size in self._operation.sizes(problem):
             value = size.get(problem)
-            if value > size.simplest and self._recurs.get(size.set(problem, value - 1)) is False:
+            if value > size.simplest and self._recurs.get(size.set(problem, value - size.step)) is False:
                 edges.append(f"{size.name} {value}")
             elif value == size.simplest != originals.get(size.name, value) and (problem.well_formed or not size.paired):
                 needless.append(size.name)
@@ -110,7 +132,7 @@ class Shrinker:
             if other in self._recurs:
                 (needless if self._recurs[other] else needed).append(name)
         if edges:
-            lines.append(f"The smallest case fails from {listing(edges)}: with one less of any, it does not fail so.")
+            lines.append(f"The smallest case fails from {listing(edges)}. With any of these smaller, it does not.")
         if needed:
             lines.append(f"It also depends on: {', '.join(needed)}.")
         if needless:

@@ -136,3 +136,5 @@ class Prover:
         candidate = with_attempt(problem, best, f", the fastest right one: {cost}")
         fix = fix_from([candidate], "executed", self._session.settings.words())
         finding.fixes.append(runnable(problem).blocking(problem, bad, fix))
+        if not runnable(problem).engine_can_be_chosen:
+            finding.candidates = runnable(problem).detours(problem, bad)

@@ -27,7 +27,13 @@ def _near(random: Random, problem: Problem) -> Problem:
         changed = problem.unpinned()
         for size in random.sample(sizes, random.randint(1, 3)):
             value = size.get(changed)
-            choices = (value - 1, value + 1, value // 2, value * 2, size.simplest)
+            choices = (
+                value - size.step,
+                value + size.step,
+                value // 2 // size.step * size.step,
+                value * 2,
+                size.simplest,
+            )
             changed = size.set(changed, max(size.simplest, random.choice(choices)))
         if changed.well_formed:
             return changed

@@ -25,7 +25,7 @@ def headline(finding: Finding) -> str:
 
 def fix_title(fix: Fix) -> str:
     if fix.proof == "untested" and not fix.cudnn_call:
-        return "next" if fix.is_next_step else "repair"
+        return "next" if fix.is_next_step else "way out" if fix.pytorch and not fix.command else "repair"
     return f"fix ({_PROOFS[fix.proof]}{'; changes the layer' * fix.changes_layer})"
 
 

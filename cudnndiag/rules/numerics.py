@@ -6,7 +6,7 @@ from cudnndiag.core.evidence import Attempt, Check
 from cudnndiag.core.finding import Finding
 from cudnndiag.core.registry import runnable
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.words import plural
+from cudnndiag.core.words import listing, plural
 
 ENGINE_FAULTS = (
     "wrong-result", "unwritten-output", "nan-output", "out-of-bounds-write", "unstable-result", "execution-fault",
@@ -76,9 +76,12 @@ def _damage(problem: Problem, check: Check) -> Iterator[str]:
     counts = {"wrong": check.wrong, "never written": check.unwritten, "NaN or infinite": check.nan}
     if check.bad:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        yield f"of {plural(check.elements, 'element')}: {kinds}" + (" (all are zero)" if check.all_zero else "")
+        where = f", in {listing(check.damaged_tensors)}" if check.damaged_tensors else ""
+        yield f"of {plural(check.elements, 'element')}: {kinds}{where}" + (" (all are zero)" if check.all_zero else "")
     if check.wrong:
         allowed = f"{check.tolerance:.3g} was allowed" if check.tolerance else "a right result is exact"
+        if check.tolerance_used:
+            allowed = f"the worst is {check.tolerance_used:,.1f} times what rounding can explain"
         yield f"off by up to {check.max_error:.6g}, on values up to {check.peak:.6g}; {allowed}"
     if check.bounds and check.example:
         ranges = ", ".join(

@@ -25,6 +25,37 @@ static __device__ u64 mix(u64 v) {
     return v ^ (v >> 32);
 }
 
+static __device__ double decode(i64 type, u64 bits) {
+    if (type == F64) return __longlong_as_double((i64)bits);
+    if (type == F32) return __int_as_float((int)bits);
+    if (type == BF16) return __int_as_float((int)(bits << 16));
+    if (type == I8) return (signed char)bits;
+    if (type != F16) return (int)bits;
+    int exponent = (bits >> 10) & 31, fraction = bits & 1023;
+    double size = exponent == 0 ? fraction / 16777216.0
+                                : __int_as_float((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
+    return bits >> 15 ? -size : size;
+}
+
+// The user may ask for a pointer that is not aligned even to its element.
+static __device__ u64 load_bits(const char *data, i64 offset, i64 bytes) {
+    const unsigned char *at = (const unsigned char *)data + offset * bytes;
+    bool aligned = ((u64)at & (bytes - 1)) == 0;
+    if (aligned && bytes == 2) return *(const unsigned short *)at;
+    if (aligned && bytes == 4) return *(const unsigned *)at;
+    u64 bits = 0;
+    for (int i = 0; i < bytes; i++) bits |= (u64)at[i] << (8 * i);
+    return bits;
+}
+
+static __device__ void store_bits(char *data, i64 offset, i64 bytes, u64 bits) {
+    unsigned char *at = (unsigned char *)data + offset * bytes;
+    bool aligned = ((u64)at & (bytes - 1)) == 0;
+    if (aligned && bytes == 2) *(unsigned short *)at = (unsigned short)bits;
+    else if (aligned && bytes == 4) *(unsigned *)at = (unsigned)bits;
+    else for (int i = 0; i < bytes; i++) at[i] = (unsigned char)(bits >> (8 * i));
+}
+
 static __device__ i64 take(i64 &rest, i64 size) {
     i64 quotient = rest / size, digit = rest - quotient * size;
     rest = quotient;

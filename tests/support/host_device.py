@@ -7,6 +7,7 @@ import subprocess
 from cudnndiag.worker.launches import COMMON
 
 BUILT_INS = """
+#include <cmath>
 #include <cstring>
 #define __device__
 #define __global__
@@ -16,6 +17,8 @@ template <class T> static void atomicMax(T *at, T value) { if (value > *at) *at 
 template <class To, class From> static To cast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
 #define __longlong_as_double cast<double, long long>
 #define __double_as_longlong cast<long long, double>
+#define __float_as_uint cast<unsigned, float>
+#define __popcll __builtin_popcountll
 #define __int_as_float cast<float, int>
 """
 GRID = """

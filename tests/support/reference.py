@@ -33,7 +33,7 @@ def write(device, address, tensor, values, skip=None):
     """Leaves the gaps, and the element at `skip`, as they are."""
     raw = _download(device, address, tensor)
     view = _view(raw, tensor)
-    kept = view[skip] if skip else None
+    kept = view[skip].copy() if skip else None
     if tensor.dtype == "bf16":
         values = values.astype("<f4").view("<u4") >> 16
     view[...] = np.rint(values) if tensor.dtype[0] in "iu" else values

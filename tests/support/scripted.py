@@ -6,7 +6,14 @@ FACTS = {"gpu": "Scripted", "sm": 90, "real_gpu": True, "cudnn_version": "9.20.0
 
 
 def ran(engine, check=RIGHT, **more):
-    return {"outcome": "ran", "id": engine, "workspace": 0, "time_ms": 1.0, **({"check": check} if check else {}), **more}
+    return {
+        "outcome": "ran",
+        "id": engine,
+        "workspace": 0,
+        "time_ms": 1.0,
+        **({"check": check} if check else {}),
+        **more,
+    }
 
 
 def script_worker(monkeypatch, answer):

@@ -49,36 +49,9 @@ static __device__ u64 encode(const Tensor &t, int value) {
     return sign | (t.type == F16 ? 0x3C00 : t.type == BF16 ? 0x3F80 : t.type == F32 ? 0x3F800000 : 0x3FFULL << 52);
 }
 
-static __device__ double decode(const Tensor &t, u64 bits) {
-    if (t.type == F64) return __longlong_as_double((i64)bits);
-    if (t.type == F32) return __int_as_float((int)bits);
-    if (t.type == BF16) return __int_as_float((int)(bits << 16));
-    if (t.type == I8) return (signed char)bits;
-    if (t.type != F16) return (int)bits;
-    int exponent = (bits >> 10) & 31, fraction = bits & 1023;
-    double size = exponent == 0 ? fraction / 16777216.0
-                                : __int_as_float((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
-    return bits >> 15 ? -size : size;
-}
+static __device__ u64 load(const Tensor &t, i64 offset) { return load_bits(t.data, offset, t.bytes); }
 
-// The user may ask for a pointer that is not aligned even to its element.
-static __device__ u64 load(const Tensor &t, i64 offset) {
-    const unsigned char *at = (const unsigned char *)t.data + offset * t.bytes;
-    bool aligned = ((u64)at & (t.bytes - 1)) == 0;
-    if (aligned && t.bytes == 2) return *(const unsigned short *)at;
-    if (aligned && t.bytes == 4) return *(const unsigned *)at;
-    u64 bits = 0;
-    for (int i = 0; i < t.bytes; i++) bits |= (u64)at[i] << (8 * i);
-    return bits;
-}
-
-static __device__ void store(const Tensor &t, i64 offset, u64 bits) {
-    unsigned char *at = (unsigned char *)t.data + offset * t.bytes;
-    bool aligned = ((u64)at & (t.bytes - 1)) == 0;
-    if (aligned && t.bytes == 2) *(unsigned short *)at = (unsigned short)bits;
-    else if (aligned && t.bytes == 4) *(unsigned *)at = (unsigned)bits;
-    else for (int i = 0; i < t.bytes; i++) at[i] = (unsigned char)(bits >> (8 * i));
-}
+static __device__ void store(const Tensor &t, i64 offset, u64 bits) { store_bits(t.data, offset, t.bytes, bits); }
 
 static __device__ u64 poisoned(const Conv &p) {
     return (0x0101010101010101ULL * p.poison) >> (64 - 8 * p.result.bytes);
@@ -227,7 +200,7 @@ extern "C" __global__ void compare(Conv p, Chunk chunk) {
             if (chunk.survey) continue;
 
             u64 bits = load(r, offset);
-            double got = decode(r, bits), error = magnitude(clamp(p, got) - expected);
+            double got = decode(r.type, bits), error = magnitude(clamp(p, got) - expected);
             bool finite = got - got == 0 || magnitude(expected) >= p.highest;
             checksum += mix(mix(offset + 1) ^ (got == 0 ? 0 : bits));
             got_nonzero += !(magnitude(got) < p.smallest);

@@ -1,0 +1,1 @@
+"""Scaled dot-product attention, as PyTorch, JAX and Transformer Engine give it to cuDNN."""

@@ -1,0 +1,174 @@
+"""Attention, as the rest of cudnndiag sees it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.evidence import Attempt, Case, Environment, Shortage
+from cudnndiag.core.finding import Candidate, Finding, Fix
+from cudnndiag.core.operation import LayerOperation, Size
+from cudnndiag.core.resources import data_of
+from cudnndiag.core.status import version_tuple
+from cudnndiag.core.subjects import Problem, Subject
+from cudnndiag.core.suite import Layer, load_suite
+from cudnndiag.core.words import size
+from cudnndiag.ops.attention import simplify, wording
+from cudnndiag.ops.attention.attention import PASS_NAMES, PASSES, Attention, Sketch
+from cudnndiag.ops.attention.command import describe
+from cudnndiag.ops.attention.rules import changes, faults, frontend
+from cudnndiag.rules.alloc import largest_batch
+
+WAY_OUT = Fix(
+    "keep the framework from using cuDNN's attention",
+    pytorch="torch.backends.cuda.enable_cudnn_sdp(False)",
+    jax='jax.nn.dot_product_attention(..., implementation="xla")',
+)
+_FIRST_THAT_WE_BUILD_FOR = (9,)
+_SMOKE = {"shape": "2,4,128,64", "dtype": "f16", "pass": "fwd"}
+_KNOWN_FAULTS: dict[str, Callable[[Attention], bool]] = {
+    "bias-of-one-query": lambda each: each.pass_ == "bwd" and each.bias is not None and each.bias[2] == 1 < each.length,
+}
+
+
+class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
+    noun, unit, title = "attention", "attention pass", "Attentions"
+    passes_in_all, all_passes, no_pass = len(PASSES), "both passes", "neither pass"
+    engine_can_be_chosen = False
+    rules_notice = (
+        "cuDNN compiles its attention engines on the GPU's machine, so rules answer here: the limits of NVIDIA's "
+        "frontend. They say nothing of the values."
+    )
+
+    def identity(self, subject: Attention | Sketch) -> Subject:
+        return subject.rebuilt().unpinned() if isinstance(subject, Attention) else subject
+
+    def outline(self, subject: Attention | Sketch, assumed: Collection[str] = ()) -> str:
+        return wording.outline(subject)
+
+    def pass_name(self, subject: Attention | Sketch, assumed: Collection[str] = ()) -> str:
+        return "pass?" if "pass_" in assumed or subject.pass_ is None else subject.pass_
+
+    def to_json(self, subject: Attention | Sketch, assumed: Collection[str] = ()) -> dict[str, Any]:
+        return wording.to_json(subject, assumed)
+
+    def pass_title(self, problem: Attention) -> str:
+        return PASS_NAMES[problem.pass_]
+
+    def problems(self, subject: Attention | Sketch, assumed: Collection[str] = ()) -> list[Problem]:
+        if isinstance(subject, Sketch):
+            return []
+        return [subject.but(pass_=name, stats=name == "fwd") for name in PASSES] if "pass_" in assumed else [subject]
+
+    def ways_out(self, subject: Attention | Sketch, finding: Finding) -> list[Fix]:
+        return [] if finding.category == "alloc" else [WAY_OUT]
+
+    def obstacles(self, problem: Attention, api: str, environment: Environment) -> list[Finding]:
+        found = list(faults.impossible(problem))
+        return (
+            found
+            or frontend.refusals(problem, environment)
+            or [*faults.of_a_launch(problem), *faults.wide_type(problem)]
+        )
+
+    def variations(self, problem: Attention) -> list[Candidate]:
+        return changes.variations(problem)
+
+    def answer_unasked(self, problem: Attention, api: str, environment: Environment, on_gpu: bool) -> Attempt | None:
+        """cuDNN checks little, so what the frontend refuses runs only if a log or a pinned engine asks for it."""
+        forced = on_gpu and (problem.pinned is not None or problem.graph is not None)
+        found = list(faults.impossible(problem)) or ([] if forced else frontend.refusals(problem, environment))
+        attempt = Attempt(api, "refused", problem.pinned, environment.cudnn_version, by="rules")
+        if found:
+            return replace(attempt, reason=found[0].message)
+        if not on_gpu:
+            return self.by_rules(problem, api, environment)
+        if not _is_buildable(environment) and problem.graph is None:
+            return replace(attempt, outcome="skipped", reason="cudnndiag builds attention only for cuDNN 9 and later")
+        return None
+
+    def by_rules(self, problem: Attention, api: str, environment: Environment) -> Attempt:
+        attempt = Attempt(api, "predicted", problem.pinned, environment.cudnn_version, by="rules")
+        if found := faults.of_a_launch(problem):
+            return replace(attempt, outcome="refused", reason=found[0].message)
+        if environment.memory_total and problem.bytes > environment.memory_total:
+            return replace(
+                attempt, outcome="refused", shortage=Shortage("tensors", problem.bytes, environment.memory_total)
+            )
+        doubts = {
+            "no rule is broken, but there is no cuDNN whose version could be checked": not environment.cudnn_version,
+            "only a GPU shows what an engine takes": problem.pinned is not None,
+            "only a GPU shows what becomes of f32": problem.dtype == "f32",
+        }
+        doubt = next((reason for reason, applies in doubts.items() if applies), None)
+        return replace(attempt, outcome="skipped", reason=doubt) if doubt else attempt
+
+    def why_uninformative(self, problem: Attention) -> str:
+        return "no query sees a key"
+
+    def cause_of_fault(self, problem: Attention, attempt: Attempt) -> Finding | None:
+        if attempt.outcome != "crashed":
+            return None
+        return next(iter([*faults.of_a_launch(problem), *faults.wide_type(problem)]), None)
+
+    def advice(
+        self, case: Case, problem: Attention, found: Sequence[Finding], environment: Environment
+    ) -> list[Finding]:
+        return list(faults.wide_type(problem, "warning"))
+
+    def faults_of_execution(self, problem: Attention) -> list[Finding]:
+        return list(faults.misaligned_bias(problem))
+
+    def has_known_fault(self, problem: Attention, fault: Mapping[str, Any], attempt: Attempt) -> bool:
+        return _KNOWN_FAULTS[fault["where"]](problem)
+
+    def out_of_memory(self, problem: Attention, finding: Finding, available: int) -> None:
+        finding.details.append(", ".join(f"{name} {size(tensor.bytes)}" for name, tensor in problem.tensors.items()))
+        if batch := largest_batch(finding, available, problem.batch, problem.bytes):
+            finding.candidates.append(changes.with_batch(problem, batch))
+
+    def scaled_down(self, problem: Attention, share: float) -> list[Candidate]:
+        batch = int(problem.batch * share)
+        candidates = [changes.with_batch(problem, batch)] if batch else []
+        return candidates + ([changes.with_other_backward(problem)] if problem.deterministic else [])
+
+    def elements(self, problem: Attention) -> int:
+        return simplify.elements(problem)
+
+    def sizes(self, problem: Attention) -> list[Size]:
+        return simplify.sizes(problem)
+
+    def plainer(self, problem: Attention) -> dict[str, Attention]:
+        return simplify.plainer(problem)
+
+    def swapped(self, problem: Attention) -> dict[str, Attention]:
+        return simplify.swapped(problem)
+
+    def random_problem(self, random: Random, fixed: Mapping[str, object], environment: Environment) -> Attention:
+        from cudnndiag.ops.attention.random_cases import random_attention
+
+        return random_attention(random, fixed, environment)
+
+    def built_in_suite(self, environment: Environment) -> list[Layer]:
+        return load_suite(data_of("attention") / "smoke.toml") if _has_attention(environment) else []
+
+    def smoke_test(self, environment: Environment) -> list[Attention]:
+        return describe(_SMOKE) if _has_attention(environment) else []
+
+    def program(self, language: str, problem: Attention, attempt: Attempt, about: list[str]) -> str:
+        raise InputError("--repro is not written for attention.")
+
+    def builds_slowly(self, problem: Attention) -> bool:
+        return True
+
+
+def _is_buildable(environment: Environment) -> bool:
+    return version_tuple(environment.cudnn_version or "0") >= _FIRST_THAT_WE_BUILD_FOR
+
+
+def _has_attention(environment: Environment) -> bool:
+    return _is_buildable(environment) and (environment.sm or 0) >= frontend.FIRST_WITH_ATTENTION
+
+
+OPERATION = AttentionOperation()

@@ -1,0 +1,5 @@
+"""Finds attentions in cuDNN's log and in error text."""
+
+from cudnndiag.logs.reader import Reader
+
+READER = Reader()

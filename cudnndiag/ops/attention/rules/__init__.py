@@ -1,0 +1,1 @@
+"""What stops an attention, who stops it, and the changes that may mend it."""

@@ -1,0 +1,74 @@
+"""What neither the frontend nor cuDNN checks, and what then goes wrong on the GPU."""
+
+from collections.abc import Iterator
+
+from cudnndiag.core.finding import Candidate, Finding, Severity
+from cudnndiag.core.words import commas, plural
+from cudnndiag.ops.attention.attention import Attention
+from cudnndiag.ops.attention.rules import changes
+
+DECLARED_ALIGNMENT = 16  # what frameworks declare for every tensor
+LARGEST_BATCH = 65_535  # the backward pass puts the batch on an axis of a launch's grid
+
+
+def impossible(attention: Attention) -> Iterator[Finding]:
+    """Sizes with which a kernel would read outside its tensors."""
+    if attention.bias and not attention.bias_fits:
+        message = (
+            f"the bias is {commas(attention.bias)}, "
+            f"and each size must be 1 or that of the scores, {commas(attention.scores)}"
+        )
+        yield Finding("bias-shape", message, candidates=[changes.with_fitting_bias(attention)])
+    for what, lengths, most in (
+        ("queries", attention.query_lengths, attention.length),
+        ("keys", attention.kv_lengths, attention.kv_length),
+    ):
+        if lengths and max(lengths) > most:
+            message = f"a batch item is given {max(lengths):,} {what}, but the tensor holds {most:,}"
+            cut = Candidate(
+                "cut the lengths to the tensors' own",
+                attention.resized(),
+                "pass no length beyond the tensor's size",
+                changes_layer=True,
+            )
+            yield Finding("padded-lengths", message, candidates=[cut])
+
+
+def misaligned_bias(attention: Attention) -> Iterator[Finding]:
+    if attention.bias and (past := attention.bias_offset % DECLARED_ALIGNMENT):
+        yield Finding(
+            "misaligned-pointer",
+            f"the mask (the bias, {commas(attention.bias)}) is declared aligned to {DECLARED_ALIGNMENT} bytes, "
+            f"but its pointer is {plural(past, 'byte')} past that",
+            [
+                "A slice such as mask[..., 1:] has such a pointer. cuDNN returns SUCCESS, and its kernel then ends the "
+                'CUDA context with "misaligned address", which a later call reports.'
+            ],
+            candidates=[changes.with_copied_bias(attention)],
+        )
+
+
+def large_batch(attention: Attention) -> Iterator[Finding]:
+    if attention.pass_ == "bwd" and attention.batch > LARGEST_BATCH:
+        parts = -(-attention.batch // LARGEST_BATCH)
+        yield Finding(
+            "batch-too-large",
+            f"the batch is {attention.batch:,}, and cuDNN's backward pass can launch at most {LARGEST_BATCH:,}",
+            ["Nothing checks this, so the forward pass runs and the backward pass fails at its launch."],
+            candidates=[changes.with_batch(attention, -(-attention.batch // parts))],
+        )
+
+
+def wide_type(attention: Attention, severity: Severity = "error") -> Iterator[Finding]:
+    if attention.dtype == "f32":
+        yield Finding(
+            "unsupported-type",
+            "cuDNN's attention is made for f16 and bf16, and these tensors are f32",
+            ["On Hopper it mostly accepts f32, and then often gives NaN or an illegal memory access."],
+            severity,
+            candidates=changes.with_16_bits(attention.unpinned()),
+        )
+
+
+def of_a_launch(attention: Attention) -> list[Finding]:
+    return [*misaligned_bias(attention), *large_batch(attention)]

@@ -1,0 +1,43 @@
+"""An attention as a report shows it."""
+
+from collections.abc import Collection
+from typing import Any
+
+from cudnndiag.core.words import commas
+from cudnndiag.ops.attention.attention import Attention, Sketch
+
+_OF_WHOLE_ONES = (
+    "layout", "mask", "window", "bias", "bias_offset", "query_lengths", "kv_lengths", "dropout", "deterministic",
+    "stats",
+)  # fmt: skip
+
+
+def outline(attention: Attention | Sketch) -> str:
+    shapes = {"q": attention.q, "k": attention.k, "v": attention.v if attention.v != attention.k else None}
+    words = [f"{name} [{commas(shape)}]" for name, shape in shapes.items() if shape]
+    if not words:
+        return ""
+    words = ["attention", *words, *filter(None, [attention.dtype])]
+    if isinstance(attention, Attention):
+        settings = {
+            attention.layout: True,
+            attention.mask: attention.mask != "none",
+            f"window {attention.window}": attention.window,
+            f"bias [{commas(attention.bias or ())}]": attention.bias,
+            "padded": attention.padded,
+            f"dropout {attention.dropout:.3g}": attention.dropout,
+        }
+        words += [word for word, applies in settings.items() if applies]
+    return "  ".join(words)
+
+
+def to_json(attention: Attention | Sketch, assumed: Collection[str]) -> dict[str, Any]:
+    whole = attention if isinstance(attention, Attention) else None
+    described = {
+        "pass": attention.pass_,
+        **{name: getattr(attention, name) for name in ("q", "k", "v", "dtype")},
+        **{name: getattr(attention, name, None) for name in _OF_WHOLE_ONES},
+        "bias_strides": whole.tensor("bias").strides if whole and whole.bias else None,
+        "scale": whole and whole.effective_scale,
+    }
+    return described | dict.fromkeys(name.rstrip("_") for name in assumed)

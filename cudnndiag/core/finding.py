@@ -9,6 +9,7 @@ from cudnndiag.core.reasons import tells
 from cudnndiag.core.released import also_taking
 from cudnndiag.core.resources import table
 from cudnndiag.core.subjects import Problem
+from cudnndiag.core.where import Where
 
 Severity = Literal["error", "warning", "note"]
 Category = Literal[
@@ -61,6 +62,7 @@ class Finding:
     candidates: list[Candidate] = field(default_factory=list, repr=False)
     culprit: Attempt | None = field(default=None, repr=False)
     positions: dict[str, list[int]] = field(default_factory=dict)  # of its cases, in each list of its report
+    where: list[Where] = field(default_factory=list)  # where that is narrower than its cases' own, or it has none
     until_replayed: str | None = field(default=None, repr=False)  # the detail that a replay on a GPU answers
     cites_log: bool = field(default=False, repr=False)  # its trace is from cuDNN's own log
     reported_late: bool = field(default=False, repr=False)  # CUDA may have raised it after the call that caused it
@@ -72,6 +74,10 @@ class Finding:
     @property
     def category(self) -> Category:
         return cast(Category, table("findings")[self.code]["category"])
+
+    @property
+    def places(self) -> list[Where]:
+        return list(dict.fromkeys(self.where or (place for case in self.cases for place in case.where)))
 
     def concerns(self, case: Case) -> bool:
         return any(each is case for each in self.cases)
@@ -110,6 +116,8 @@ def merged(findings: list[Finding]) -> list[Finding]:
         words = [] if finding.code == "undetermined" and finding.candidates else [finding.message, *finding.details]
         first = distinct.setdefault((finding.code, finding.severity, *words), finding)
         if first is not finding:
+            if first.where or finding.where:
+                first.where = first.places + finding.places
             first.cases += finding.cases
             first.candidates += finding.candidates
             first.fixes += [fix for fix in finding.fixes if fix.summary not in {own.summary for own in first.fixes}]

@@ -55,6 +55,7 @@ def _case(case: Case) -> dict[str, Any]:
         "as_expected": case.as_expected,
         "in_baseline": case.in_baseline,
         **operation_of(case.subject).to_json(case.subject, case.assumed),
+        "where": [place._asdict() for place in case.where],
         "executions": case.executions,
         "command": case.command,
         "attempts": [_attempt(attempt) for attempt in case.attempts],
@@ -96,6 +97,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
     names = ("code", "category", "severity", "status", "call", "reason", "count", "message", "details")
     return {name: getattr(finding, name) for name in names} | {
         **finding.positions,
+        "where": [place._asdict() for place in finding.places],
         "fixes": [asdict(fix) for fix in finding.fixes],
         "trace": finding.trace or None,
     }

@@ -7,6 +7,7 @@ from cudnndiag import __version__
 from cudnndiag.core.finding import Finding
 from cudnndiag.core.registry import operation_of
 from cudnndiag.core.report import Report
+from cudnndiag.core.where import where_text
 from cudnndiag.core.words import listing, plural, shorten
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, pass_line, pass_name, shown_layers
 from cudnndiag.render.environment import environment_lines
@@ -102,7 +103,7 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
 def _finding(report: Report, finding: Finding) -> str:
     parts = [f"### {finding.severity} `{finding.code}`: {_prose(headline(finding))}"]
     cases = [case for layer in layers(concerned(report, finding))[:_MOST_NAMED] for case in layer]
-    facts = [*finding.details, *filter(None, [evidence_line(finding)])]
+    facts = [*filter(None, [where_text(finding.places)]), *finding.details, *filter(None, [evidence_line(finding)])]
     facts += [f"in {layer_line(layer[0])}" for layer in layers(cases)]
     if facts:
         parts.append(_fenced("\n".join(safe_line(shorten(fact, 2000)) for fact in facts)))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from cudnndiag.core.finding import Finding
 from cudnndiag.core.report import Report
+from cudnndiag.core.where import where_text
 from cudnndiag.core.words import plural
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, outline, pass_line, pass_name, shown_layers
 from cudnndiag.render.environment import environment_lines
@@ -50,6 +51,8 @@ def lines(report: Report) -> Iterator[Line]:
 def finding_lines(report: Report, finding: Finding) -> Iterator[Line]:
     lead = f"{finding.severity}[{finding.code}]"
     yield Line(f": {headline(finding)}", lead=lead, style=_STYLES[finding.severity])
+    if place := where_text(finding.places):
+        yield Line(indent=2, lead=place)
     yield from (Line(detail, 2) for detail in finding.details)
     if evidence := evidence_line(finding):
         yield Line(evidence, 2)

@@ -6,6 +6,7 @@ from cudnndiag.core.finding import Finding
 from cudnndiag.core.registry import operation_of
 from cudnndiag.core.report import Report
 from cudnndiag.core.subjects import Problem
+from cudnndiag.core.where import Where, where_text
 from cudnndiag.core.words import plural, shorten
 
 _OUTCOMES = {"predicted": "predicted to run", "wrong": "WRONG", "crashed": "CRASHED", "timeout": "TIMED OUT"}
@@ -16,7 +17,11 @@ def outline(case: Case) -> str:
 
 
 def layer_line(case: Case) -> str:
-    label = "smallest" if case.minimized else case.name and shorten(case.name, 100)
+    label = (
+        "smallest"
+        if case.minimized
+        else shorten(case.name or where_text([Where(each.module) for each in case.where]), 100)
+    )
     return (f"{label}: " if label else "") + (outline(case) or "sizes not shown")
 
 

@@ -29,7 +29,7 @@ def cache_folder() -> Path:
     try:
         from platformdirs import user_cache_path
     except ImportError:  # a checkout that was copied to a machine with no network
-        return Path(os.path.expanduser("~/.cache/cudnndiag"))
+        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cudnndiag")
     return user_cache_path("cudnndiag", appauthor=False)
 
 

@@ -8,7 +8,6 @@ from cudnndiag.core.status import version_text
 from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
-from cudnndiag.worker.blas import wake_blas
 from cudnndiag.worker.driver import NoDriverError
 from cudnndiag.worker.gpu import Gpu, NoSuchDeviceError, cuda_version_text
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
@@ -74,8 +73,6 @@ def _open_gpu(settings: Start, facts: Facts, emit: Callable[[Event], None]) -> G
             load_ahead(lambda: _open_cudnn(settings))
             emit({"event": "ahead", "loading": False})
         gpu.open_context()
-        if settings["load_ahead"]:
-            wake_blas(mapped_libraries())
     except NoDriverError:
         return None
     except NoSuchDeviceError as error:

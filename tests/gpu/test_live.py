@@ -117,8 +117,8 @@ def test_doctor_names_both_versions_and_the_one_that_wins(older_cudnn, tmp_path)
     assert [[each["verified"] for each in case["attempts"]] for case in report["convolutions"]] == [[True], [True]]
     path = f"{older_cudnn}:{os.environ.get('LD_LIBRARY_PATH', '')}"
     _, changed = report_of("doctor", env={"LD_LIBRARY_PATH": path})
-    assert copies(changed) == {"9.19.0": False, "9.14.0": True}
-    assert changed["convolutions"][0]["attempts"][0]["cudnn_version"] == "9.14.0"
+    # PyTorch's RPATH keeps its own dispatcher, and the engines then come from the other folder.
+    assert (copies(changed), codes(changed)[0]) == ({"9.19.0": True, "9.14.0": False}, "mixed-installation")
     code, predicted = report_of(f"conv --shape 2,8,9,9 --target {tmp_path}/gpu.json")
     assert (code, predicted["evidence"], predicted["environment"]["gpu"]) == (
         0,

@@ -10,14 +10,14 @@ def cudnn_folder():
     return locate.default_copy(locate.interpreter(None)).folder
 
 
-def compiled(source, folder, compiler="cc"):
+def compiled(source, folder, compiler="cc", more=()):
     nvidia = cudnn_folder().parents[1]
     roots = [nvidia / "cudnn", nvidia / "cu13", nvidia / "cuda_runtime", nvidia / "cuda_nvcc", Path("/usr/local/cuda")]
     runtime = next(file for root in roots for file in sorted(root.glob("lib*/libcudart.so.*")))
     file, program = folder / ("repro.c" if compiler == "cc" else "repro.cpp"), folder / "repro"
     file.write_text(source)
     includes = [word for root in roots for word in ("-isystem", root / "include")]
-    libraries = [cudnn_folder() / "libcudnn.so.9", runtime, f"-Wl,-rpath,{runtime.parent}"]
+    libraries = [cudnn_folder() / "libcudnn.so.9", runtime, f"-Wl,-rpath,{runtime.parent}", "-lm"]
     done = subprocess.run(
         [
             compiler,
@@ -27,6 +27,7 @@ def compiled(source, folder, compiler="cc"):
             "-Wno-deprecated-declarations",
             *includes,
             file,
+            *more,
             "-o",
             program,
             *libraries,

@@ -5,7 +5,6 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Attempt, Case, Environment, Shortage
 from cudnndiag.core.finding import Candidate, Finding, Fix
 from cudnndiag.core.operation import LayerOperation, Size
@@ -157,7 +156,9 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
         return describe(_SMOKE) if _has_attention(environment) else []
 
     def program(self, language: str, problem: Attention, attempt: Attempt, about: list[str]) -> str:
-        raise InputError("--repro is not written for attention.")
+        from cudnndiag.ops.attention import repro_c, repro_torch
+
+        return (repro_c.program if language == "c" else repro_torch.program)(problem, attempt, about)
 
     def builds_slowly(self, problem: Attention) -> bool:
         return True

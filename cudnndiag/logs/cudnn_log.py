@@ -181,7 +181,13 @@ class LogReader:
         if entry and arguments.remark:
             entry.remarks[arguments.remark] = None
         execution = Execution(
-            described.subject, arguments.api, arguments.id, arguments.knobs, version, described.as_logged
+            described.subject,
+            arguments.api,
+            arguments.id,
+            arguments.knobs,
+            version,
+            described.as_logged,
+            described.assumed,
         )
         if entry and len(entry.misaligned) < _MOST_MISALIGNED:
             entry.misaligned |= dict.fromkeys(arguments.misaligned, described)

@@ -76,6 +76,7 @@ class Execution(NamedTuple):
     knobs: Knobs = ()
     version: str | None = None
     as_logged: Problem | None = None
+    assumed: tuple[str, ...] | None = None  # where it may know more than its plan
 
 
 @dataclass

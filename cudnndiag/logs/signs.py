@@ -4,6 +4,7 @@ _OF_CUDNN = (
     "cudnn", "cuda", "engine", "dnn library", "dima", "convolution", "convdims", "weight", "torch.nn", "cublas",
     "algorithm", "descriptor", "out of memory", "oom when", "dnn impl", "difference at", "assertion", "__global__",
     "mha_graph", "frontend json", '"context"', "rnn: ", "rnnforward", "rnnbackward", "dnn pool",
+    "no available kernel", "attention", "fused_attn", "head dim", "hidden_dim", "sequence length", "seq length",
 )  # fmt: skip
 # Every pattern of `pastes/alarms.py` holds one of these.
 _OF_FAILURE = (

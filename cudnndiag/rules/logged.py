@@ -18,7 +18,7 @@ from cudnndiag.rules.earlier_fault import take_earlier_fault
 from cudnndiag.rules.fixes import offer_untested
 from cudnndiag.rules.log_verdict import conclude_log
 from cudnndiag.rules.messages import stated
-from cudnndiag.rules.pointers import with_misaligned
+from cudnndiag.rules.pointers import explains, with_misaligned
 
 _FEW_RECORDS = 50  # a paste, whose reader sees every line
 _MOST_ATTEMPTS = 200
@@ -31,7 +31,7 @@ def report_of(
     earlier = take_earlier_fault(observed)
     by_subject = failures_by_subject(observed)
     cases: list[Case] = []
-    findings = [*filter(None, [earlier]), *known, *_cuda_errors(observed)]
+    findings = [*filter(None, [earlier]), *known]
     searched = 0
     for key in dict.fromkeys([*observed.entries, *by_subject]):
         entry, failures = observed.entries.get(key), by_subject.get(key, [])
@@ -45,18 +45,20 @@ def report_of(
                 finding.cases = [case]
             cases.append(case)
         findings += own
+    findings = _with_cuda_errors(findings, observed)
     findings = merged(stated(observed, findings) + _notes(observed, searched, findings))
     for finding in findings:
         offer_untested(finding, [problem for case in finding.cases for problem in case.passes], observed.environment)
     return conclude_log(_report(observed, cases, findings), observed, of_program, ending)
 
 
-def _cuda_errors(observed: Observed) -> list[Finding]:
+def _with_cuda_errors(findings: list[Finding], observed: Observed) -> list[Finding]:
     details = "CUDA reports faults late, so the kernel may be any that ran before, cuDNN's or not."
     return [
         Finding("undetermined", f"CUDA reported: {words}", [details], count=count, reported_late=True)
         for words, count in observed.cuda_errors.items()
-    ]
+        if not any(explains(finding, words) for finding in findings)
+    ] + findings
 
 
 def _executed(entry: Entry | None) -> list[Attempt]:
@@ -85,13 +87,14 @@ def _judged(
         )
     )
     described = telling[0].described if telling else entry.described if entry else failures[0].described
-    subject, as_logged = described.subject, described.as_logged
-    if isinstance(subject, Problem) and entry and not telling:
-        subject = as_run(entry)
-        as_logged = next((each.as_logged for each in reversed(+entry.executions) if each.subject == subject), as_logged)
+    subject, assumed, as_logged = described
+    if entry and not telling:
+        subject = as_run(entry) if isinstance(subject, Problem) else subject
+        if ran := next((each for each in reversed(+entry.executions) if each.subject == subject), None):
+            assumed, as_logged = assumed if ran.assumed is None else ran.assumed, ran.as_logged
     pointers = entry.misaligned if entry else {}
     if not telling and (faulty := next((each for pointer, each in pointers.items() if not pointer.tolerated), None)):
-        subject, as_logged = faulty.subject, faulty.as_logged
+        subject, assumed, as_logged = faulty
     subject = operation_of(subject).completed_by(subject, observed.marks)
     if (
         isinstance(subject, Problem)
@@ -99,7 +102,7 @@ def _judged(
     ):
         subject = subject.unpinned()
     executions = sum((+entry.executions).values()) if entry else 0
-    case = Case(subject, assumed=described.assumed, executions=executions, as_logged=as_logged)
+    case = Case(subject, assumed=assumed, executions=executions, as_logged=as_logged)
     if telling:
         case.attempts, case.verdict = [failure.attempt for failure in telling[:_MOST_ATTEMPTS]], "failed"
         findings = _of_failure(case, telling, observed)

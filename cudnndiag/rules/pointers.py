@@ -37,3 +37,8 @@ def with_misaligned(findings: list[Finding], pointers: Iterable[Misaligned]) -> 
         return findings + found
     found[0].cite_as(explained[0])
     return found + [each for each in findings if each not in explained]
+
+
+def explains(finding: Finding, cuda_error: str) -> bool:
+    """Whether that error of CUDA's is only the late report of this finding's pointer."""
+    return finding.code == _CODE and finding.severity == "error" and "misaligned" in cuda_error.lower()

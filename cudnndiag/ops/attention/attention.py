@@ -52,6 +52,7 @@ class Attention(Problem):
     bias_dtype: str | None = None
     graph: Graph | None = None  # run in place of the one that we would build; every scalar has its value
     roles: tuple[tuple[str, int], ...] = ()  # the uid in that graph of each of `tensors`, the lengths, seed and offset
+    guessed: tuple[str, ...] = ()  # the fields whose values the log lacks
 
     @property
     def batch(self) -> int:
@@ -135,7 +136,7 @@ class Attention(Problem):
 
     def rebuilt(self, **changes: Any) -> "Attention":
         """With changes, and so as we would build it and not as a log had it."""
-        return self.but(graph=None, roles=(), strides=(), bias_dtype=None).but(**changes)
+        return self.but(graph=None, roles=(), strides=(), bias_dtype=None, guessed=()).but(**changes)
 
     def resized(self, **sizes: int) -> "Attention":
         """With other sizes, named as the properties are. The bias and the lengths follow them."""
@@ -187,3 +188,14 @@ class Sketch(Subject):
     @property
     def has_sizes(self) -> bool:
         return self.q is not None
+
+
+@dataclass(frozen=True)
+class Unverifiable(Sketch):
+    """An attention with more in it than flags describe, such as fp8, pages or alibi."""
+
+    form: Subject | None = None  # its graph, without what only an execution gives
+
+    @property
+    def has_sizes(self) -> bool:
+        return True

@@ -12,11 +12,11 @@ from cudnndiag.core.resources import data_of
 from cudnndiag.core.status import version_tuple
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.core.suite import Layer, load_suite
-from cudnndiag.core.words import size
+from cudnndiag.core.words import listing, size
 from cudnndiag.ops.attention import simplify, wording
 from cudnndiag.ops.attention.attention import PASS_NAMES, PASSES, Attention, Sketch
 from cudnndiag.ops.attention.command import describe
-from cudnndiag.ops.attention.rules import changes, faults, frontend
+from cudnndiag.ops.attention.rules import changes, faults, frameworks, frontend, reasons
 from cudnndiag.rules.alloc import largest_batch
 
 WAY_OUT = Fix(
@@ -41,10 +41,13 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
     )
 
     def identity(self, subject: Attention | Sketch) -> Subject:
-        return subject.rebuilt().unpinned() if isinstance(subject, Attention) else subject
+        if isinstance(subject, Sketch):
+            return subject
+        # Only an execution logs the scalars and the pointers, and it must share the entry of its plan.
+        return subject.rebuilt(scale=None, window=subject.window and 1, bias_offset=0).unpinned()
 
     def outline(self, subject: Attention | Sketch, assumed: Collection[str] = ()) -> str:
-        return wording.outline(subject)
+        return wording.outline(subject, assumed)
 
     def pass_name(self, subject: Attention | Sketch, assumed: Collection[str] = ()) -> str:
         return "pass?" if "pass_" in assumed or subject.pass_ is None else subject.pass_
@@ -61,7 +64,22 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
         return [subject.but(pass_=name, stats=name == "fwd") for name in PASSES] if "pass_" in assumed else [subject]
 
     def ways_out(self, subject: Attention | Sketch, finding: Finding) -> list[Fix]:
-        return [] if finding.category == "alloc" else [WAY_OUT]
+        return [] if finding.category == "alloc" or finding.code == "settings-exclude-all" else [WAY_OUT]
+
+    def explain(self, subject: Attention | Sketch, attempt: Attempt, environment: Environment) -> list[Finding]:
+        return reasons.without_sizes(attempt, environment)
+
+    def cause_of_refusal(self, problem: Attention, attempt: Attempt) -> Finding | None:
+        return reasons.stated_cause(attempt)
+
+    def assumptions(self, problem: Attention) -> str:
+        assumed = {
+            "full sequence lengths": problem.graph is not None and problem.padded,
+            "the usual scale": "scale" in problem.guessed,
+            f"a window of {problem.window}": "window" in problem.guessed,
+        }
+        words = [words for words, applies in assumed.items() if applies]
+        return listing(words) if words else ""
 
     def obstacles(self, problem: Attention, api: str, environment: Environment) -> list[Finding]:
         found = list(faults.impossible(problem))
@@ -114,7 +132,11 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
     def advice(
         self, case: Case, problem: Attention, found: Sequence[Finding], environment: Environment
     ) -> list[Finding]:
-        return list(faults.wide_type(problem, "warning"))
+        from_a_text = problem.graph is not None or all(attempt.logged for attempt in case.attempts)
+        return [
+            *faults.wide_type(problem, "warning"),
+            *([] if from_a_text else frameworks.limits(problem, environment)),
+        ]
 
     def faults_of_execution(self, problem: Attention) -> list[Finding]:
         return list(faults.misaligned_bias(problem))

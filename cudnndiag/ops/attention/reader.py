@@ -1,5 +1,21 @@
 """Finds attentions in cuDNN's log and in error text."""
 
-from cudnndiag.logs.reader import Reader
+from cudnndiag.core.subjects import Problem, Subject
+from cudnndiag.logs.observed import Described
+from cudnndiag.logs.reader import Mention, Reader
+from cudnndiag.ops.attention.pastes import errors, xla
+from cudnndiag.ops.attention.recognise import recognise
+from cudnndiag.ops.graph.graph import Graph
 
-READER = Reader()
+
+class AttentionReader(Reader):
+    formats = (xla.read, errors.read)
+
+    def recognise(self, graph: Problem) -> Described | None:
+        return recognise(graph) if isinstance(graph, Graph) else None
+
+    def subject_near(self, mention: Mention) -> Subject | None:
+        return errors.subject_near(mention)
+
+
+READER = AttentionReader()

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from cudnndiag.core.words import commas
-from cudnndiag.ops.attention.attention import Attention, Sketch
+from cudnndiag.ops.attention.attention import Attention, Sketch, Unverifiable
 
 _OF_WHOLE_ONES = (
     "layout", "mask", "window", "bias", "bias_offset", "query_lengths", "kv_lengths", "dropout", "deterministic",
@@ -12,7 +12,7 @@ _OF_WHOLE_ONES = (
 )  # fmt: skip
 
 
-def outline(attention: Attention | Sketch) -> str:
+def outline(attention: Attention | Sketch, assumed: Collection[str] = ()) -> str:
     shapes = {"q": attention.q, "k": attention.k, "v": attention.v if attention.v != attention.k else None}
     words = [f"{name} [{commas(shape)}]" for name, shape in shapes.items() if shape]
     if not words:
@@ -22,12 +22,14 @@ def outline(attention: Attention | Sketch) -> str:
         settings = {
             attention.layout: True,
             attention.mask: attention.mask != "none",
-            f"window {attention.window}": attention.window,
+            f"window {'?' if 'window' in assumed else attention.window}": attention.window,
             f"bias [{commas(attention.bias or ())}]": attention.bias,
             "padded": attention.padded,
             f"dropout {attention.dropout:.3g}": attention.dropout,
         }
         words += [word for word, applies in settings.items() if applies]
+    elif isinstance(attention, Unverifiable):
+        words.append("(no flags describe it, so it can be replayed but not verified)")
     return "  ".join(words)
 
 

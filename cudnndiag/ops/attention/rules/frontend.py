@@ -22,7 +22,7 @@ def refusals(attention: Attention, environment: Environment) -> list[Finding]:
     version = version_number(environment.cudnn_version) if environment.cudnn_version else _UNKNOWN_VERSION
     generation = environment.sm // 10 if environment.sm else None
     found = [
-        *_gpu(environment),
+        *old_gpu(environment),
         *_heads(attention, version, generation),
         *_masks(attention),
         *_single_token(attention),
@@ -33,7 +33,7 @@ def refusals(attention: Attention, environment: Environment) -> list[Finding]:
     return found
 
 
-def _gpu(environment: Environment) -> Iterator[Finding]:
+def old_gpu(environment: Environment) -> Iterator[Finding]:
     if environment.sm and environment.sm < FIRST_WITH_ATTENTION:
         yield Finding(
             "unsupported-gpu", f"cuDNN's attention needs sm80 (Ampere) or later, and this GPU is sm{environment.sm}"

@@ -1,0 +1,1 @@
+"""Attention in the texts of frameworks, and of NVIDIA's frontend."""

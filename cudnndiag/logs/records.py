@@ -15,7 +15,7 @@ HEADER = re.compile(r"(?:([IWE])! +)?CuDNN \(v(\d{4,6})(?: \d{1,9})?\) function 
 UNKNOWN_CALL = "cudnn"
 _OWNER = re.compile(r"Process=(\d+); Thread=(\d+)")
 _FIELD = re.compile(
-    r"^(?:[iwe]!)? *([\w=\[\]]+): (?:type=([\w ]+)(?:: *$|; \w+=(.*);)|location=\w+; addr=(\w+);)", re.MULTILINE
+    r"^(?:[iwe]!)? *([\w=\[\]]*): (?:type=([\w ]+)(?:: *$|; \w+=(.*);)|location=\w+; addr=(\w+);)", re.MULTILINE
 )
 _EXECUTION = re.compile(
     r"cudnn(?:BackendExecute|(?!Get|Set|Find)\w*(?:Forward|Backward)\w*|CTCLoss\w*|FusedOpsExecute"

@@ -40,7 +40,9 @@ def anatomy_of(graph: Graph) -> Anatomy | None:
         return None
     found = _single(graph) or _Composite(graph).anatomy()
     if found and all(role in found.parts for role in "qkv"):
-        return found if all(len(each.shape) == 4 for each in found.parts.values()) else None
+        return (
+            found if all(len(each.shape) == 4 for role, each in found.parts.items() if role != "kv_lengths") else None
+        )
     return None
 
 

@@ -26,7 +26,7 @@ def paired(ours: Wired, logged: Graph, results: Iterable[tuple[int, int]]) -> Pa
         if node and _is_times_one(ours.graph, node) and not (like and _is_scaling(logged, like)):
             waiting.append((dict(_ports(node))["X"], other.uid))  # a graph without a scale has no node for it
             continue
-        if own.shape != other.shape or not (own.uid in scratch or _stored_alike(own, other)):
+        if not _same_shape(own, other) or not (own.uid in scratch or _stored_alike(own, other)):
             return None
         pairs[pair] = None
         if node and like and _same_work(node, like):
@@ -52,6 +52,13 @@ def _is_scaling(graph: Graph, node: Node) -> bool:
 def _is_times_one(graph: Graph, node: Node) -> bool:
     factor = graph.at(node, "B")
     return _is_scaling(graph, node) and factor is not None and factor.value == 1
+
+
+def _same_shape(own: GraphTensor, other: GraphTensor) -> bool:
+    """A scalar, or a list of lengths, may have fewer axes."""
+    return own.shape == (*other.shape, *(1,) * (len(own.shape) - len(other.shape))) and (
+        len(other.shape) == len(own.shape) or own.by_value or own.dtype in ("i32", "i64")
+    )
 
 
 def _stored_alike(own: GraphTensor, other: GraphTensor) -> bool:

@@ -28,7 +28,7 @@ _INTRODUCTION = pattern(
     r"|(?P<none>No available kernel\. Aborting execution)"
 )
 _WARNING = pattern(r"Warning: ([^\n]{1,300}(?:\n[^\n]{1,300}){0,3}?) \((?:Triggered|function)")
-_ENDS_A_REASON = pattern(r"\.? For more information, enable|\. [A-Z_]{5,50} because \(| \(Could this error| ; GPU=")
+_ENDS_A_REASON = pattern(r"\.? For more information, enable|\. \S{5,60} because \(| \(Could this error| ; GPU=")
 _STARTS_ANEW = re.compile(r"\s{0,80}(?:[\[={-]|Traceback|File |\w{1,40}(?:Error|Warning)|in |$)")
 _OF_A_PLAN = pattern(r"(?P<built>BUILD PLANS ALL OK)|EXECUTE PLAN ALL OK|passed with cfg eng(?P<engine>\d{1,4})")
 _NEXT_STEP = pattern(r"(?P<built>BUILD PLANS ALL OK)|(?P<chosen>Auto-selected SDPA)|VALIDATING GRAPH")
@@ -152,6 +152,8 @@ def _report(text: str, error: _Error, described: Described, observed: Observed) 
     own = [status for status, _ in statuses_in(text[start:end])]
     # The refusals of single engines follow the message, and one kind of them is the cause of all.
     listed = [status for status, _ in statuses_in(text[start : end + _AFTER].partition("Traceback (")[0])]
+    if (known := stated_in(error.reason)) and known.is_general:
+        listed += [each.attempt.status or "" for each in observed.failures.values() if each.searching]
     missing = [status for status in listed if is_kind(status, "NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING")]
     status = next(iter(missing + own), None)
     report_failure(observed, described, status, text[start:end], call=error.call, reason=error.reason, api="graph")

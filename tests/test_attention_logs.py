@@ -9,7 +9,7 @@ import pytest
 
 from cudnndiag import diagnose_log
 from cudnndiag.core.evidence import Attempt, Case, Environment
-from cudnndiag.core.resources import data_of, parse_toml, table
+from cudnndiag.core.resources import table
 from cudnndiag.ops.attention.attention import Attention, Unverifiable
 from cudnndiag.ops.attention.command import describe
 from cudnndiag.ops.attention.graphs import wired
@@ -231,7 +231,7 @@ def test_a_convolution_in_an_attention_block_is_not_taken_for_attention():
 
 
 def test_every_stated_reason_has_a_code_and_its_fields():
-    for row in parse_toml((data_of("attention") / "reasons.toml").read_text())["reason"]:
+    for row in table("refusals")["reason"]:
         assert row["code"] in table("findings")
         assert {*re.findall(r"\{(\w+)\}", row["message"] + row.get("fix", ""))} <= {
             *re.compile(row["pattern"]).groupindex

@@ -41,7 +41,10 @@ def test_example_that_needs_a_gpu(machine, code):
 
 def test_the_catalog_and_the_source_have_the_same_codes():
     source = "".join(file.read_text() for file in (ROOT / "cudnndiag").rglob("*.py"))
-    stated = {entry["code"] for entry in (*table("messages").values(), *table("calls")["reasons"])}
+    stated = {
+        entry["code"]
+        for entry in (*table("messages").values(), *table("calls")["reasons"], *table("refusals")["reason"])
+    }
     assert stated <= FINDINGS.keys()
     source += "".join(f'"{code}"' for code in stated)
     assert set(re.findall(r'Finding\(\s*"([a-z0-9-]+)"', source)) <= FINDINGS.keys()

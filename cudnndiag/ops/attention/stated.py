@@ -1,10 +1,10 @@
-"""The reasons that the frontend and the frameworks give for refusing an attention, from data/reasons.toml."""
+"""The reasons that the frontend and the frameworks give for refusing an attention, from data/refusals.toml."""
 
 import re
 from functools import cache
 from typing import Any, NamedTuple
 
-from cudnndiag.core.resources import data_of, parse_toml
+from cudnndiag.core.resources import table
 
 CHOICE_OF_KERNEL = "select_sdp_backend"  # where PyTorch finds that it may use none
 
@@ -18,7 +18,7 @@ class Stated(NamedTuple):
 
 @cache
 def _rows() -> list[tuple[re.Pattern[str], dict[str, Any]]]:
-    rows = parse_toml((data_of("attention") / "reasons.toml").read_text(encoding="utf-8"))["reason"]
+    rows = table("refusals")["reason"]
     return [(re.compile(row["pattern"], re.IGNORECASE), row) for row in rows]
 
 

@@ -10,6 +10,21 @@ HEAD_MULTIPLE = 8
 _SDPA = "F.scaled_dot_product_attention"
 
 
+def _needs_attn_mask(attention: Attention) -> bool:
+    return bool(attention.bias or attention.window or attention.padded or attention.mask == "causal-bottom-right")
+
+
+def _keywords(attention: Attention, mask: str = "mask") -> str:
+    """What a rewritten PyTorch call must keep, besides the scale."""
+    keywords = {
+        f"attn_mask={mask}": _needs_attn_mask(attention),
+        "is_causal=True": attention.mask == "causal" and not _needs_attn_mask(attention),
+        f"dropout_p={attention.dropout:g}": attention.dropout,
+        "enable_gqa=True": attention.heads != attention.kv_heads,
+    }
+    return "".join(f", {keyword}" for keyword, applies in keywords.items() if applies)
+
+
 def with_padded_heads(attention: Attention, multiple: int = HEAD_MULTIPLE) -> Candidate:
     size, value_size = attention.head_dim, attention.value_dim
     more, more_values = -size % multiple, -value_size % multiple
@@ -22,7 +37,7 @@ def with_padded_heads(attention: Attention, multiple: int = HEAD_MULTIPLE) -> Ca
         ),
         f"pad the last axis of q and k by {more} and of v by {more_values}, and cut o back to {value_size}",
         f"{_SDPA}(F.pad(q, (0, {more})), F.pad(k, (0, {more})), "
-        f"F.pad(v, (0, {more_values})), scale={scale})[..., :{value_size}]",
+        f"F.pad(v, (0, {more_values})), scale={scale}{_keywords(attention)})[..., :{value_size}]",
         jax=f"pad = lambda x, n: jnp.pad(x, [(0, 0)] * 3 + [(0, n)]); "
         f"jax.nn.dot_product_attention(pad(q, {more}), pad(k, {more}), "
         f"pad(v, {more_values}), scale={scale}, ...)[..., :{value_size}]",
@@ -99,22 +114,37 @@ def with_band_as_bias(attention: Attention) -> Candidate:
     # With lengths of its own, each item has its own diagonal.
     if attention.padded and attention.mask == "causal-bottom-right":
         leading = (attention.batch, leading[1])
+        band = "(j <= i)" + (f" & (j > i - {attention.window})" if attention.window else "")
+        shift = "(kv_lengths - query_lengths).reshape(-1, 1, 1, 1)"
+        visible = (
+            f"(lambda i, j: {band})(torch.arange({length}, device=q.device)[:, None] + {shift}, "
+            f"torch.arange({keys}, device=q.device))"
+        )
+        in_jax = f"(lambda i, j: {band})(jnp.arange({length})[:, None] + {shift}, jnp.arange({keys}))"
+    else:
+        in_jax += "[None, None]"
+    if attention.padded:  # PyTorch has no argument for the lengths
+        visible += f" & (torch.arange({keys}, device=q.device) < kv_lengths.reshape(-1, 1, 1, 1))"
     return Candidate(
         "pass the mask as an additive bias",
         attention.rebuilt(mask="none", window=None, bias=(*leading, length, keys), bias_strides=None, bias_offset=0),
         "build the graph without a diagonal band, and add a bias that is -inf where a key is hidden",
-        f"visible = {visible}; attn_mask="
+        f"visible = {visible}; is_causal=False; attn_mask="
         + ("bias.masked_fill(~visible, -torch.inf)" if attention.bias else "visible"),
-        jax=f"mask={in_jax}[None, None]",
+        jax=f"is_causal=False, mask={in_jax}",
     )
 
 
 def with_batch(attention: Attention, batch: int) -> Candidate:
+    part = f"[i : i + {batch}]"
+    of_each_item = attention.padded or (attention.bias and attention.bias[0] > 1)
+    keywords = _keywords(attention, f"mask{part}" if of_each_item else "mask")
+    keywords += f", scale={attention.scale:g}" if attention.scale is not None else ""
     return Candidate(
         f"run it in batches of {batch:,}",
         attention.resized(batch=batch),
         f"set the batch to {batch} in every tensor, and step through the whole",
-        f"torch.cat([{_SDPA}(*part) for part in zip(q.split({batch}), k.split({batch}), v.split({batch}))])",
+        f"torch.cat([{_SDPA}(q{part}, k{part}, v{part}{keywords}) for i in range(0, len(q), {batch})])",
         jax=f"jnp.concatenate([attend(q[i : i + {batch}], k[i : i + {batch}], v[i : i + {batch}]) "
         f"for i in range(0, len(q), {batch})])",
     )
@@ -126,7 +156,7 @@ def with_dtype(attention: Attention, dtype: str) -> Candidate:
         f"use {dtype}",
         attention.rebuilt(dtype=dtype),
         f"describe q, k, v and the bias as {DTYPES[dtype].cudnn}",
-        f"q, k, v = (x.to(torch.{name}) for x in (q, k, v))",
+        f"q, k, v = (x.to(torch.{name}) for x in (q, k, v))" + "; mask = mask.to(q.dtype)" * bool(attention.bias),
         changes_layer=True,
         jax=f"q, k, v = (x.astype(jnp.{name}) for x in (q, k, v))",
     )

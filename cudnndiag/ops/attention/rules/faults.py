@@ -29,7 +29,9 @@ def impossible(attention: Attention) -> Iterator[Finding]:
                 "cut the lengths to the tensors' own",
                 attention.resized(),
                 "pass no length beyond the tensor's size",
+                f"lengths = lengths.clamp(max={most})",
                 changes_layer=True,
+                jax=f"lengths = jnp.minimum(lengths, {most})",
             )
             yield Finding("padded-lengths", message, candidates=[cut])
 

@@ -19,6 +19,7 @@ from tests.support import attention_reference as textbook
 from tests.support import conv_of, convs_of, run
 from tests.support.c_programs import compiled
 from tests.support.played_gpu import VERSION, PlayedRun
+from tests.test_attention_kernels import armed
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C and a C++ compiler")
 
@@ -56,6 +57,14 @@ def test_the_program_builds_our_graph_and_accepts_the_textbook(tmp_path, flags):
         defined = seen.any(3, keepdims=True)
         assert np.abs((done.given["o"] - forward["o"]) * defined).max() < 0.02
         assert np.abs((done.given["stats"] - forward["stats"]) * defined).max() < 1e-4
+
+
+@pytest.mark.parametrize("flags", [GROUPED, HEALTHY[4]])
+def test_the_program_has_the_workers_inputs(device, tmp_path, flags):
+    given = played(flags, tmp_path).given
+    with armed(device, flags, "bwd") as worker:
+        for role in given.keys() - {"o", "stats"}:
+            assert np.array_equal(given[role], worker.given[role]), role
 
 
 def test_the_program_is_valid_cpp(tmp_path):

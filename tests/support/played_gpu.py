@@ -25,7 +25,7 @@ class PlayedRun:
 
     def __init__(self, source, attention, folder, spoil=None):
         self._folder, self._attention, self._spoil = folder, attention, spoil
-        self.given, self.shifts, self.raw, self.output = {}, {}, {}, ""
+        self.given, self.shifts, self.output = {}, {}, ""
         program = compiled(source, folder, more=[Path(__file__).with_name("no_gpu.c"), "-ldl"])
         log = folder / "cudnn.log"
         log.unlink(missing_ok=True)
@@ -48,7 +48,6 @@ class PlayedRun:
         tensor = self._attention.tensor(role)
         self.shifts[role] = self._move("read", uid, tensor.span * np.dtype(_STORED[tensor.dtype]).itemsize)
         memory = np.fromfile(self._folder / "tensor", _STORED[tensor.dtype])
-        self.raw[role] = _view(memory, tensor).copy()
         if tensor.dtype == "bf16":
             memory = (memory.astype(np.uint32) << 16).view(np.float32)
         return _view(memory, tensor).astype(float)

@@ -141,6 +141,52 @@ def gpu(arguments):
     yield row("conv, 4.3 GB tensors, three passes", f"{seconds:.1f} s", "20 s", seconds <= 20)
 
 
+def attention(arguments):
+    if not has_gpu():
+        return
+    layer = [*TOOL, "attention", "--mask", "causal", "--shape"]
+    ours, torch = side_by_side(
+        arguments.repeats, [*layer, "4,16,2048,128"], [sys.executable, HERE / "torch_attention.py"]
+    )
+    yield row(
+        "attention",
+        f"{ours:.2f} s, {torch / ours:.1f} times faster than PyTorch's {torch:.2f} s",
+        "2 times",
+        2 * ours <= torch,
+    )
+    tensors = sum(each.bytes for each in cudnndiag.attention(shape="4,16,32768,128", pass_="bwd")[0].tensors.values())
+    started, most = time.perf_counter(), 0
+    with subprocess.Popen([*layer, "4,16,32768,128"], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            used = subprocess.check_output(
+                ["nvidia-smi", "-i", "0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+            )
+            most = max(most, int(used) << 20)
+    seconds = time.perf_counter() - started
+    met = process.returncode == 0 and seconds <= 60 and most <= 2 * tensors
+    yield row(
+        "attention, length 32,768", f"{seconds:.1f} s, {most / tensors:.2f} times its tensors", "60 s, 2 times", met
+    )
+
+
+def hook(arguments):
+    if not has_gpu():
+        return
+    program = [sys.executable, HERE / "resnet_steps.py"]
+
+    def step(words):
+        return float(subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()[0])
+
+    rounds = [(step(program), step([*TOOL, "run", "--", *program])) for _ in range(arguments.repeats)]
+    alone, watched = map(statistics.median, zip(*rounds, strict=True))
+    yield row(
+        "a ResNet-50 step under run",
+        f"{watched:.1f} ms, {watched / alone:.2f} times {alone:.1f} ms",
+        "1.15 times",
+        watched <= 1.15 * alone,
+    )
+
+
 def faults(arguments):
     """These need cuDNN 9.19.0 on Hopper."""
     if not has_gpu():
@@ -171,7 +217,7 @@ def faults(arguments):
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (start_up, prediction, log, gpu, faults)}
+    groups = {group.__name__: group for group in (start_up, prediction, log, gpu, attention, hook, faults)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; default: all that can run here")
     parser.add_argument("--repeats", type=int, default=5)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from cudnndiag import Settings, diagnose
-from cudnndiag.core.catalog import look_up
+from cudnndiag.core.catalog import finding_entry, look_up
 from cudnndiag.core.resources import table
 from cudnndiag.core.status import STATUSES_8, STATUSES_9
 from cudnndiag.driver.examine import examine
@@ -20,7 +20,7 @@ def examples(on_gpu):
 
 
 def check_example(code, report_on):
-    failing, passing = (report_on(FINDINGS[code][kind]) for kind in ("failing", "passing"))
+    failing, passing = (report_on(finding_entry(code)[kind]) for kind in ("failing", "passing"))
     assert code in codes(failing)
     assert (passing.verdict, code in codes(passing)) == ("ok", False)
 

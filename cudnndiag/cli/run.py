@@ -17,15 +17,17 @@ _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
 def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
     from cudnndiag.commands.run import watch
     from cudnndiag.core.files import replacing
+    from cudnndiag.watch.hook import HookSettings
 
     document_on_output = flags["format"] != "text" and flags["output"] in (None, "-", "/dev/stdout")
     output_to = _STANDARD_ERROR if document_on_output else _STANDARD_OUTPUT
+    hook = None if flags["no_hooks"] else HookSettings(flags["verify"], flags["save_tensors"])
     if not flags["save_log"]:
-        return watch(program, output_to, None)
+        return watch(program, output_to, None, hook)
     watched = None
     try:
         with replacing(flags["save_log"]) as copy:
-            watched = watch(program, output_to, copy)
+            watched = watch(program, output_to, copy, hook)
             if incomplete := watched.copy_error:
                 raise incomplete
     except OSError as error:
@@ -41,7 +43,17 @@ def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
     context_settings={"allow_interspersed_args": False},
 )
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--replay", is_flag=True, help="Replay and verify every convolution, not only those that failed.")
+@click.option("--replay", is_flag=True, help="Replay and verify every operation, not only those that failed.")
+@click.option("--verify", is_flag=True, help="Check cuDNN's results on the program's own tensors (PyTorch).")
+@click.option(
+    "--save-tensors",
+    type=click.Path(file_okay=False),
+    metavar="DIR",
+    help="With --verify: keep the first bad call's tensors.",
+)
+@click.option(
+    "--no-hooks", is_flag=True, help="Put nothing into the program. Layers then have no names, and it runs slower."
+)
 @log.emit_suite
 @shared.machine(replay_only=True)
 @shared.save_log
@@ -58,10 +70,16 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     Example:
       cudnndiag run -- python train.py --epochs 1
     """
-    from cudnndiag.commands.destinations import inputs_of_program
+    from cudnndiag.commands.destinations import check_folder, inputs_of_program
     from cudnndiag.commands.run import diagnose_watched
     from cudnndiag.driver.session import check_settings
 
+    if flags["verify"] and flags["no_hooks"]:
+        raise click.UsageError("--verify works through the hook, so it cannot go with --no-hooks.")
+    if flags["save_tensors"] is not None:
+        if not flags["verify"]:
+            raise click.UsageError("--save-tensors keeps what --verify finds, so it needs --verify.")
+        check_folder("--save-tensors", flags["save_tensors"])
     output.check_destinations(flags, inputs_of_program(program))
     settings = shared.one_setting(flags)
     check_settings(settings)

@@ -39,6 +39,15 @@ def check_destination(label: str, path: File, inputs: Iterable[File | None] = ()
         raise InputError(f"{named} cannot be written: permission denied.")
 
 
+def check_folder(label: str, path: str) -> None:
+    """It is made only when there is something to put in it."""
+    existing = os.path.abspath(path)
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    if not path or "\0" in path or not os.path.isdir(existing) or not os.access(existing, os.W_OK):
+        raise InputError(f"{label} {shorten(path, 300)} is no folder that can be written.")
+
+
 def overwrites(path: File, inputs: Iterable[File | None]) -> bool:
     """Files are compared by what they are, so that no link or other spelling of a name hides one."""
     names = [os.fspath(each) for each in inputs if each and "\0" not in os.fspath(each)]

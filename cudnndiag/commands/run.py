@@ -17,14 +17,16 @@ from cudnndiag.core.verdict import conclude
 from cudnndiag.driver.child import logging_variables, signal_name
 from cudnndiag.driver.examine import blamed
 from cudnndiag.driver.replay import replay, replayable
-from cudnndiag.driver.scratch import scratch_folder, write_error
+from cudnndiag.driver.scratch import scratch_folder, unusable, write_error
 from cudnndiag.driver.session import Session
 from cudnndiag.install import locate
 from cudnndiag.logs.observed import Observed
 from cudnndiag.render.secrets import words_without_secrets
 from cudnndiag.rules.logged import report_of
 from cudnndiag.rules.next_steps import add_next_steps
+from cudnndiag.rules.own_tensors import conclude_verified
 from cudnndiag.rules.survival import forgive_messages
+from cudnndiag.watch.hook import HookSettings, collect_notes, install_hook
 from cudnndiag.watch.mappings import Mappings, mixed_installations
 from cudnndiag.watch.program import Program
 from cudnndiag.watch.spool import Spool, note_loss
@@ -33,6 +35,7 @@ _POLL_SECONDS = 0.02
 # A short program can load cuDNN and end between two ordinary looks.
 _EARLY_POLL_SECONDS, _EARLY_SECONDS = 0.001, 3
 _LOG = "cudnn"
+_HOOK = ".hook"
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 
 
@@ -59,13 +62,19 @@ def _pause(running_for: float) -> float:
     return _EARLY_POLL_SECONDS if running_for < _EARLY_SECONDS else _POLL_SECONDS
 
 
-def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None) -> Watched:
+def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None, hook: HookSettings | None = None) -> Watched:
     watched = Watched(words)
+    watched.observed.hooked.verifying = bool(hook and hook.verify)
     spools: dict[str, Spool] = {}
     with scratch_folder() as folder:
         variables = os.environ | logging_variables(folder / _LOG, per_process=True)
         if Path(words[0]).name.startswith("julia"):
             variables.setdefault("JULIA_DEBUG", "CUDNN,cuDNN")  # Julia takes the log over, and prints it only so
+        if hook:
+            try:
+                variables |= install_hook(folder / _HOOK, hook, variables)
+            except OSError as error:
+                raise unusable(error) from None
 
         def discover() -> None:
             note_loss(watched.observed, write_error(folder))
@@ -91,6 +100,7 @@ def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None) -> Watche
         note_loss(watched.observed, program.spool_error)
         watched.output_error = program.destination_error
         try:
+            collect_notes(folder / _HOOK, watched.observed.hooked)
             discover()
             # The logs first, so that the program's messages find the calls that they are about.
             for file, spool in sorted(spools.items()):
@@ -125,6 +135,8 @@ def _report_of_program(watched: Watched) -> Report:
     known = [] if watched.code else forgive_messages(observed)
     known += [finding for files in watched.mappings.by_process.values() for finding in mixed_installations(files)]
     report = report_of(observed, of_program=True, ending=ending, known=known)
+    if observed.hooked.verifying:
+        conclude_verified(report, observed.hooked)
     if ending:
         report.notices.insert(0, f"T{ending[1:]}.")
     return report
@@ -135,7 +147,8 @@ def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, pro
         raise watched.fault
     report = _report_of_program(watched)
     report.environment.libraries = sorted(watched.libraries)
-    report.command = f"cudnndiag run -- {shlex.join(words_without_secrets(watched.words))}"
+    flags = ["--verify"] * watched.observed.hooked.verifying
+    report.command = shlex.join(["cudnndiag", "run", *flags, "--", *words_without_secrets(watched.words)])
     if settings.cudnn or settings.python:
         report.notices.append(
             f"{'--cudnn' if settings.cudnn else '--python'} did not change the program's cuDNN: it chooses only the "

@@ -62,6 +62,18 @@ class Operation(Generic[S]):
         """Whether a message without sizes, about `said`, can be about this logged subject, which is no `Problem`."""
         return False
 
+    def hooked(self, description: Mapping[str, Any]) -> list[Subject]:
+        """The passes of a layer as `hooks/operators.py` describes it."""
+        return []
+
+    def layer_of(self, subject: S) -> Hashable:
+        """What a logged pass and a hooked layer have in common if they are the same. None if it cannot be told."""
+        return None
+
+    def in_users_terms(self, logged: S, layers: Sequence[Subject]) -> Subject:
+        """The logged pass as the layers that made it would say it."""
+        return logged
+
     def ways_out(self, subject: S, finding: Finding) -> list[Fix]:
         """Fixes that cannot be tried here, such as a framework's switch. They follow those that were."""
         return []

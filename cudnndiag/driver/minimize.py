@@ -71,6 +71,8 @@ class Shrinker:
             self._lower_each()
             while self._leave_local_minimum():
                 self._lower_each()
+            for simpler in self._operation.plainer(self._problem).values():
+                self._run(simpler)  # to learn what the smallest case still depends on
             self.finished = True
             if not any(attempt.shortage for attempt in self.smallest.attempts):  # a wider type lacks memory too
                 for other in self._operation.swapped(self._problem).values():

@@ -10,6 +10,7 @@ from cudnndiag.core.evidence import Attempt, Environment
 from cudnndiag.core.registry import operation_of
 from cudnndiag.core.resources import table
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
+from cudnndiag.logs.hook_notes import Hooked
 from cudnndiag.logs.limits import MOST_FAILURES, MOST_OPERATIONS
 
 _MOST_GAPS = 20
@@ -130,6 +131,7 @@ class Observed:
     loaded: list[dict[str, str]] = field(default_factory=list)  # for each process, the folder of each file of cuDNN
     harmless_work: bool = False  # a harmless message shows cuDNN at work
     gaps: dict[str, None] = field(default_factory=dict)  # why the input was not read whole
+    hooked: Hooked = field(default_factory=Hooked)
     null_gpu: bool = False
     has_arguments: bool = False
 

@@ -18,7 +18,9 @@ from cudnndiag.rules.earlier_fault import take_earlier_fault
 from cudnndiag.rules.fixes import offer_untested
 from cudnndiag.rules.log_verdict import conclude_log
 from cudnndiag.rules.messages import stated
+from cudnndiag.rules.own_tensors import verify_cases
 from cudnndiag.rules.pointers import explains, with_misaligned
+from cudnndiag.rules.sites import Sites, adopt_raised, hook_notices, place
 
 _FEW_RECORDS = 50  # a paste, whose reader sees every line
 _MOST_ATTEMPTS = 200
@@ -29,7 +31,8 @@ def report_of(
 ) -> Report:
     """`ending` says how a program ended, if not with 0. `known` are findings from outside the text."""
     earlier = take_earlier_fault(observed)
-    by_subject = failures_by_subject(observed)
+    adopt_raised(observed)
+    by_subject, sites = failures_by_subject(observed), Sites(observed.hooked)
     cases: list[Case] = []
     findings = [*filter(None, [earlier]), *known]
     searched = 0
@@ -39,7 +42,7 @@ def report_of(
         searched += sum(each.count for each in failures if each not in telling and each.searching)
         if entry is None and not telling:
             continue
-        case, own = _judged(entry, telling, failures, observed)
+        case, own = _judged(entry, telling, failures, observed, sites)
         if not case.subject.is_blank:
             for finding in own:
                 finding.cases = [case]
@@ -47,6 +50,8 @@ def report_of(
         findings += own
     findings = _with_cuda_errors(findings, observed)
     findings = merged(stated(observed, findings) + _notes(observed, searched, findings))
+    place(observed, sites, cases, findings)
+    findings = merged(findings + verify_cases(observed.hooked, cases))
     for finding in findings:
         offer_untested(finding, [problem for case in finding.cases for problem in case.passes], observed.environment)
     return conclude_log(_report(observed, cases, findings), observed, of_program, ending)
@@ -75,7 +80,7 @@ def _executed(entry: Entry | None) -> list[Attempt]:
 
 
 def _judged(
-    entry: Entry | None, telling: list[Failure], failures: list[Failure], observed: Observed
+    entry: Entry | None, telling: list[Failure], failures: list[Failure], observed: Observed, sites: Sites
 ) -> tuple[Case, list[Finding]]:
     environment, executed = observed.environment, _executed(entry)
     # The one to explain: a crash before a refusal, a plain failure before a search, and the graph API's before others.
@@ -95,7 +100,7 @@ def _judged(
     pointers = entry.misaligned if entry else {}
     if not telling and (faulty := next((each for pointer, each in pointers.items() if not pointer.tolerated), None)):
         subject, assumed, as_logged = faulty
-    subject = operation_of(subject).completed_by(subject, observed.marks)
+    subject = sites.in_users_terms(operation_of(subject).completed_by(subject, observed.marks))
     if (
         isinstance(subject, Problem)
         and len({each.attempt.id for each in telling if each.attempt.api == subject.api}) > 1
@@ -189,6 +194,7 @@ def _report(observed: Observed, cases: list[Case], findings: list[Finding]) -> R
     report = Report(
         "undetermined", "log", "", observed.environment, cases, findings, [*observed.gaps, *observed.notices]
     )
+    report.notices += hook_notices(observed.hooked)
     if len(observed.versions) > 1:
         report.notices.append(f"The input comes from several versions of cuDNN: {listing(observed.versions)}.")
     if observed.dropped:

@@ -1,10 +1,11 @@
 """Attention, as the rest of cudnndiag sees it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
 
+from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Attempt, Case, Environment, Shortage
 from cudnndiag.core.finding import Candidate, Finding, Fix
 from cudnndiag.core.operation import LayerOperation, Size
@@ -62,6 +63,17 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
         if isinstance(subject, Sketch):
             return []
         return [subject.but(pass_=name, stats=name == "fwd") for name in PASSES] if "pass_" in assumed else [subject]
+
+    def hooked(self, description: Mapping[str, Any]) -> list[Subject]:
+        try:
+            return list(describe(description))
+        except InputError:
+            return []
+
+    def layer_of(self, subject: Attention | Sketch) -> Hashable:
+        if isinstance(subject, Sketch):
+            return None
+        return subject.q, subject.k, subject.v, subject.dtype, subject.mask, bool(subject.bias), bool(subject.dropout)
 
     def ways_out(self, subject: Attention | Sketch, finding: Finding) -> list[Fix]:
         return [] if finding.category == "alloc" or finding.code == "settings-exclude-all" else [WAY_OUT]

@@ -1,7 +1,8 @@
 """Calls, as the rest of cudnndiag sees them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from cudnndiag.core.evidence import Attempt, Environment
@@ -9,7 +10,7 @@ from cudnndiag.core.finding import Finding, Fix
 from cudnndiag.core.operation import Operation
 from cudnndiag.core.subjects import Subject
 from cudnndiag.ops.calls import rules, wording
-from cudnndiag.ops.calls.call import Call
+from cudnndiag.ops.calls.call import Call, Operand
 from cudnndiag.ops.calls.records import LENGTHS
 
 # These follow a batch's contents, and would give every step of a training run an entry of its own.
@@ -37,6 +38,15 @@ class CallOperation(Operation[Call]):
 
     def explain(self, subject: Call, attempt: Attempt, environment: Environment) -> list[Finding]:
         return rules.explain(subject, attempt)
+
+    def hooked(self, description: Mapping[str, Any]) -> list[Subject]:
+        shape = description["shape"]
+        return [Call(operation=description["operation"], tensors=(Operand("x", tuple(shape)),) if shape else ())]
+
+    def layer_of(self, subject: Call) -> Hashable:
+        """Only batch norms are told apart by their sizes, which PyTorch fills up with axes of size 1."""
+        x = subject.tensor("x") if subject.operation == "batch-norm" else None
+        return subject.operation, x and (*x.shape[:2], prod(x.shape[2:]))
 
     def ways_out(self, subject: Call, finding: Finding) -> list[Fix]:
         if not subject.facts.get("in_pytorch") or finding.category not in ("limit", "dtype", "layout", "undetermined"):

@@ -183,6 +183,15 @@ class Conv(Problem):
             return replace(self, api=api, algo=number, engine=None, knobs=(), alignment=None)
         return replace(self, api=api, algo=None, engine=number, knobs=knobs, scale_type=None)
 
+    def flattened(self) -> "Conv":
+        """The inverse of `lifted`, where it has one."""
+        changes: dict[str, Any] = {name: getattr(self, name)[1:] for name in ("pad", "post_pad", "stride", "dilation")}
+        for name in ("x", "w", "y", "x_strides", "w_strides", "y_strides"):
+            numbers = getattr(self, name)
+            changes[name] = numbers and numbers[:2] + numbers[3:]
+        flat = replace(self, **changes)
+        return flat if len(flat.x) == 3 and flat.lifted() == self else self
+
     def lifted(self) -> "Conv":
         """A 1-D convolution as the 2-D one that frameworks hand to cuDNN."""
         if len(self.x) != 3:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from cudnndiag.core.dtypes import FIRST_WITH_BF16
 from cudnndiag.core.engines import algorithm_name
+from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Attempt, Case, Check, Environment
 from cudnndiag.core.finding import Candidate, Finding, Fix
 from cudnndiag.core.operation import LayerOperation, Size
@@ -63,6 +64,27 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
     def completed_by(self, subject: Conv | Fragment, marks: Collection[Hashable]) -> Subject:
         biased = isinstance(subject, Conv) and subject.api == "legacy" and (subject.pass_, subject.y) in marks
         return replace(subject, bias=True) if isinstance(subject, Conv) and biased else subject
+
+    def hooked(self, description: Mapping[str, Any]) -> list[Subject]:
+        try:
+            return list(describe({**description, "pass": "all"}))
+        except InputError:  # a type or a rank that no convolution of cuDNN has
+            return []
+
+    def layer_of(self, subject: Conv | Fragment) -> Hashable:
+        if isinstance(subject, Fragment):
+            return None
+        conv = subject.lifted()
+        return conv.x, conv.w, conv.y, conv.pad, conv.stride, conv.dilation, conv.dtype
+
+    def in_users_terms(self, logged: Conv | Fragment, layers: Sequence[Subject]) -> Subject:
+        """A plain layer and its transposed twin do the same work, and then cuDNN's terms stay."""
+        convs = [each for each in layers if isinstance(each, Conv)]
+        if isinstance(logged, Fragment) or logged.activation:
+            return logged
+        if all(len(each.x) == 3 for each in convs):
+            logged = logged.flattened()
+        return logged.but(transposed=True) if all(each.transposed for each in convs) else logged
 
     def owner(self, part: Conv | Fragment, others: Iterable[Subject]) -> Problem | None:
         convs = (each for each in others if isinstance(each, Conv) and part.w is None)

@@ -1,0 +1,178 @@
+"""Sees each call of an operator, and passes it on unchanged.
+
+A kernel is registered just above the device's own. Autocast, autograd, tracing and compiling have all done their work
+by then, so none of them can tell, and backward passes and compiled code come through here too.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from types import CodeType, FunctionType
+from typing import Any
+
+from .log_level import LogLevel
+from .notes import Notes
+from .operators import BATCH_NORM, BATCH_NORM_BACKWARD, OPERATORS, Arguments, Operator
+from .places import Place, Places
+from .sites import Call, Sites
+
+_MOST_KEYS = 100_000
+_MOST_RAISED = 20
+_LEAST_QUIET_CALLS = 50
+_hooks: list[Hook] = []  # kept, since PyTorch removes a library's kernels when nothing refers to it
+
+
+def attach(torch: Any, folder: str) -> None:
+    notes = Notes(folder)
+    try:
+        with open(os.path.join(folder, "settings.json")) as file:
+            _hooks.append(Hook(torch, notes, json.load(file)))
+        notes.write("attached", pytorch=str(torch.__version__))
+    except Exception:
+        notes.write("blind", why="old-pytorch")
+
+
+class Hook:
+    """It learns while new operations or places appear, and is settled once a few steps have brought none."""
+
+    def __init__(self, torch: Any, notes: Notes, settings: dict[str, Any]) -> None:
+        self._torch, self._notes, self._level = torch, notes, LogLevel()
+        self._places = Places(torch)
+        self._sites = Sites(notes)
+        self._keys: dict[str, set[Hashable]] = {}
+        self._learning, self._broken, self._on_gpu = True, False, False
+        self._known = self._quiet = self._raised = 0
+        self._forward_threads: set[int] = set()
+        self._verifier = None
+        if settings["verify"]:
+            from .verifying import Verifier
+
+            self._verifier = Verifier(torch, notes, settings["save_tensors"])
+        self._library = self._register(*OPERATORS, *([BATCH_NORM_BACKWARD] if self._verifier else []))
+        self._of_batch_norm = self._register(BATCH_NORM)
+
+    def _register(self, *operators: Operator) -> Any:
+        library = self._torch.library.Library("aten", "IMPL")
+        for operator in operators:
+            if overloads := getattr(self._torch.ops.aten, operator.name, None):
+                kernel = self._kernel(operator, overloads.default)
+                library.impl(overloads.default, kernel, "BackendSelect", with_keyset=True)
+        return library
+
+    def _kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
+        redispatch, ours = overload._handle.redispatch_boxed, self._torch._C.DispatchKey.BackendSelect
+        plain, key_of, keys = self._torch.Tensor, operator.key, self._keys.setdefault(operator.name, set())
+        always = self._verifier is not None
+
+        def describe(arguments: tuple[Any, ...], keywords: Arguments) -> Call:
+            named = {each.name: each.default_value for each in overload._schema.arguments}
+            named.update(zip(named, arguments), **keywords)
+            return self._sites.call(operator, named, self._places)
+
+        def kernel(keyset: Any, *arguments: Any, **keywords: Any) -> Any:
+            call = None
+            try:
+                # A tensor that a compiler traces has no values, and even to ask for its sizes could leave a guard.
+                real = not self._broken and (type(arguments[0]) is plain or not arguments[0]._python_dispatch)
+                if real and (key_of(arguments) not in keys or self._learning or always):
+                    call = describe(arguments, keywords)
+                    self._learn(call, keys, key_of(arguments), arguments[0].is_cuda)
+            except Exception as error:
+                self._give_up(error)
+            try:
+                results = redispatch(keyset.remove(ours), *arguments, **keywords)
+            except Exception as error:
+                with suppress(Exception):
+                    if real:
+                        self._note_raised(call or describe(arguments, keywords), error)
+                error.__traceback__ = None  # so that the program's traceback ends where it always does
+                raise
+            if call and self._verifier:
+                try:
+                    self._verifier.inspect(call, results)
+                except Exception as error:
+                    self._give_up(error)
+            return results
+
+        _hide_from_dynamo(self._torch, kernel)
+        return kernel
+
+    def _learn(self, call: Call, keys: set[Hashable], key: Hashable, on_gpu: bool) -> None:
+        self._on_gpu |= on_gpu
+        if not call.operator.backward:
+            self._forward_threads.add(threading.get_ident())
+        if self._places.saw_compiled_code:
+            self._notes.once("blind", why="compiled")
+        if key not in keys or call.is_new:
+            if len(keys) >= _MOST_KEYS:
+                keys.clear()
+            keys.add(key)
+            self._known, self._quiet = min(self._known + 1, _MOST_KEYS // 20), 0
+            self._switch(True, call)
+            return
+        self._quiet += 1
+        if self._quiet > 2 * self._known + _LEAST_QUIET_CALLS and call.operator is not BATCH_NORM:
+            self._switch(False, call)
+
+    def _switch(self, learning: bool, call: Call) -> None:
+        if learning == self._learning:
+            return
+        self._learning = learning
+        if learning:
+            self._level.restore()
+        elif self._on_gpu and self._level.lower():
+            self._notes.once("settled")
+        # PyTorch's table of kernels must not change while another thread may be in it.
+        alone = self._forward_threads == {threading.get_ident()} or (
+            call.operator.backward and len(self._forward_threads) == 1
+        )
+        if alone and not self._verifier and call.operator is not BATCH_NORM:
+            if learning:
+                self._of_batch_norm = self._of_batch_norm or self._register(BATCH_NORM)
+            elif self._of_batch_norm:
+                self._of_batch_norm._destroy()
+                self._of_batch_norm = None
+
+    def _note_raised(self, call: Call, error: Exception) -> None:
+        """The first few, and after those ever fewer, since a program may catch an error in every step."""
+        self._raised += 1
+        self._quiet = 0
+        self._switch(True, call)
+        if self._raised <= _MOST_RAISED or not self._raised & (self._raised - 1):
+            place: Place = call.place or Place(None, None, None, self._places.rank())
+            message = f"{type(error).__name__}: {str(error)[:2000]}"
+            self._notes.write("raised", site=call.site, results=call.wanted, where=place, message=message)
+
+    def _give_up(self, error: Exception) -> None:
+        self._broken = True
+        with suppress(Exception):
+            self._notes.write("blind", why="fault", detail=f"{type(error).__name__}: {str(error)[:200]}")
+            self._level.restore()
+
+
+def _hide_from_dynamo(torch: Any, function: Any) -> None:
+    """Or else torch.compile would try to compile the hook itself, where it runs a part of a model eagerly."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return
+    # Older releases skip only the one function, and not what it calls.
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__package__}."):
+            owners = [module, *(each for each in vars(module).values() if isinstance(each, type))]
+            for each in (each for owner in owners for each in vars(owner).values() if isinstance(each, FunctionType)):
+                if each.__module__ == name:
+                    _skip_with_inner(frames, each.__code__)
+
+
+def _skip_with_inner(frames: Any, code: CodeType) -> None:
+    frames.skip_code(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            _skip_with_inner(frames, inner)

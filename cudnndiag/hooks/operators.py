@@ -1,0 +1,101 @@
+"""The operators of PyTorch that lead to cuDNN, and how each one's arguments describe a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+Arguments = dict[str, Any]  # by the names in the operator's schema
+Description = dict[str, Any]
+
+
+class Operator(NamedTuple):
+    name: str
+    operation: str
+    backward: bool
+    # From the positional arguments, on every call, so it must be quick. Equal keys mean the same work for cuDNN.
+    key: Callable[[tuple[Any, ...]], Hashable]
+    describe: Callable[[Arguments], Description]
+    family: str | None = None  # whose reference in `references.py` verifies it
+
+
+def _type(tensor: Any) -> str:
+    return str(tensor.dtype)
+
+
+def _conv_key(a: tuple[Any, ...]) -> Hashable:
+    x, w = a[0], a[1]
+    return x.shape, x.stride(), x.dtype, w.shape, w.stride(), w.dtype, *a[3], *a[4], *a[5], a[6], *a[7], *a[8:]
+
+
+def _conv_backward_key(a: tuple[Any, ...]) -> Hashable:
+    x = a[1]
+    return x.shape, x.stride(), x.dtype, a[2].shape, a[0].stride(), *a[4], *a[5], *a[6], a[7], a[9], *a[10]
+
+
+def _conv(a: Arguments) -> Description:
+    """As the flags of `cudnndiag conv`."""
+    x, w = a["input"], a["weight"]
+    last = any(each.dim() > 3 and each.stride(1) == 1 and not each.is_contiguous() for each in (x, w))
+    options = {
+        "shape": list(x.shape),
+        "filter": list(w.shape),
+        "pad": list(a["padding"]),
+        "stride": list(a["stride"]),
+        "dilation": list(a["dilation"]),
+        "groups": a["groups"],
+        "dtype": _type(x),
+        "filter-dtype": _type(w),
+        "layout": "nhwc" if last else "nchw",
+        "api": "graph",
+    }
+    return options | ({"transposed": True, "output-pad": list(a["output_padding"])} if a["transposed"] else {})
+
+
+def _any_key(a: tuple[Any, ...]) -> Hashable:
+    tensors = ((each.shape, each.stride(), each.dtype) for each in a if hasattr(each, "shape"))
+    return (*tensors, *(each for each in a if isinstance(each, (bool, float))))
+
+
+def _attention(a: Arguments) -> Description:
+    """As the flags of `cudnndiag attention`."""
+    q, k, bias = a["query"], a["key"], a["attn_bias"]
+    options = {
+        "shape": list(q.shape),
+        "kv-heads": k.shape[1],
+        "kv-length": k.shape[2],
+        "value-dim": a["value"].shape[3],
+        "dtype": _type(q),
+        "layout": "bshd" if q.stride(2) > q.stride(1) else "bhsd",
+        "mask": "causal" if a["is_causal"] else "none",
+        "scale": a["scale"],
+        "dropout": a["dropout_p"],
+    }
+    if bias is not None:
+        shape = [1] * (4 - bias.dim()) + list(bias.shape)
+        options["bias-shape"] = [*shape[:2], q.shape[2], k.shape[2]]
+    return options
+
+
+def _call(operation: str, sized_by: str | None = None) -> Callable[[Arguments], Description]:
+    return lambda a: {"operation": operation, "shape": list(a[sized_by].shape) if sized_by else None}
+
+
+def _first_key(a: tuple[Any, ...]) -> Hashable:
+    return a[0].shape, a[0].dtype
+
+
+_BATCH_NORM = _call("batch-norm", "input")
+OPERATORS = (
+    Operator("_convolution", "conv", False, _conv_key, _conv, "convolution"),
+    Operator("convolution_backward", "conv", True, _conv_backward_key, _conv, "convolution"),
+    Operator("_scaled_dot_product_cudnn_attention", "attention", False, _any_key, _attention, "attention"),
+    Operator("_scaled_dot_product_cudnn_attention_backward", "attention", True, _any_key, _attention, "attention"),
+    Operator("_cudnn_rnn", "calls", False, _first_key, _call("rnn")),
+    Operator("_cudnn_rnn_backward", "calls", True, _first_key, _call("rnn")),
+    Operator("_cudnn_ctc_loss", "calls", False, _first_key, _call("ctc")),
+    Operator("cudnn_grid_sampler", "calls", False, _first_key, _call("grid-sample")),
+)
+# There are as many of these as of convolutions, so they are left out once a program has settled.
+BATCH_NORM = Operator("cudnn_batch_norm", "calls", False, _any_key, _BATCH_NORM, "batch_norm")
+BATCH_NORM_BACKWARD = Operator("cudnn_batch_norm_backward", "calls", True, _first_key, _BATCH_NORM, "batch_norm")

@@ -1,0 +1,106 @@
+"""Finds the module and the user's line that the present call comes from."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import weakref
+from types import FrameType
+from typing import Any, NamedTuple
+
+_OURS = os.path.dirname(os.path.abspath(__file__))
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+_GENERATED = ("torchinductor", "<eval_with_key>")
+# Attributes by which wrappers hold the user's model.
+_WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+class Place(NamedTuple):
+    module: str | None
+    file: str | None
+    line: int | None
+    rank: int | None
+
+
+class Places:
+    def __init__(self, torch: Any) -> None:
+        self._torch, self._pytorch = torch, os.path.dirname(torch.__file__) + os.sep
+        self._start = os.getcwd()
+        self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self.saw_compiled_code = False
+
+    def here(self, weight: Any = None) -> Place:
+        modules, line, compiled = self._walk()
+        self.saw_compiled_code |= compiled
+        module = self._owner(modules, weight) if compiled else self._path(modules)
+        file, number = line or (None, None)
+        if file and file.startswith(self._start + os.sep):
+            file = os.path.relpath(file, self._start)
+        return Place(module, file, number, self.rank())
+
+    def rank(self) -> int | None:
+        distributed = getattr(self._torch, "distributed", None)
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            return int(distributed.get_rank())
+        return next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdecimal()), None)
+
+    def _walk(self) -> tuple[list[Any], tuple[str, int] | None, bool]:
+        """The modules that are running, the innermost first; the user's line; and whether compiled code called."""
+        modules: list[Any] = []
+        own, installed, compiled = None, None, False
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            file = frame.f_code.co_filename
+            if any(sign in file for sign in _GENERATED):
+                compiled = compiled or not modules
+            elif file.startswith(self._pytorch):
+                # No other frame's variables are read, since that would keep its tensors alive.
+                if frame.f_code.co_name == "_call_impl":
+                    modules.append(frame.f_locals["self"])
+            elif any(folder in file for folder in _INSTALLED):
+                installed = installed or (file, frame.f_lineno)
+            elif not file.startswith((_OURS, _STANDARD, "<frozen")):
+                own = own or (file, frame.f_lineno)
+            frame = frame.f_back
+        return modules, own or installed, compiled
+
+    def _path(self, modules: list[Any]) -> str | None:
+        """The first model that a module is seen in names it, since checkpointing later runs a part on its own."""
+        if not modules:
+            return None
+        innermost = modules[0]
+        for root in reversed(modules[1:]):
+            if self._known(innermost):
+                break
+            for path, module in self._named(root):
+                if path and not self._known(module):
+                    self._remember(module, path)
+        return self._known(innermost) or type(innermost).__name__
+
+    def _owner(self, modules: list[Any], weight: Any) -> str | None:
+        """Compiled code calls no module, but it may pass a module's own weight."""
+        for path, module in self._named(modules[-1]) if modules and weight is not None else ():
+            own = module._parameters.get("weight")
+            if type(own) is self._torch.nn.Parameter and own.data_ptr() == weight.data_ptr():
+                return path or type(module).__name__
+        return None
+
+    def _named(self, root: Any) -> list[tuple[str, Any]]:
+        parallel = (self._torch.nn.parallel.DistributedDataParallel, self._torch.nn.DataParallel)
+        while isinstance(root, parallel) or "_orig_mod" in root._modules:
+            root = root.module if isinstance(root, parallel) else root._orig_mod
+        return [
+            (".".join(part for part in path.split(".") if part not in _WRAPPED_AS), module)
+            for path, module in root.named_modules()
+        ]
+
+    def _known(self, module: Any) -> str | None:
+        known = self._paths.get(id(module))
+        return known[1] if known else None
+
+    def _remember(self, module: Any, path: str) -> None:
+        key = id(module)
+        self._paths[key] = (weakref.ref(module, lambda _: self._paths.pop(key, None)), path)

@@ -1,0 +1,174 @@
+"""Checks results on the program's own tensors: the first calls of each layer in full, and every call for NaN."""
+
+from __future__ import annotations
+
+import gc
+import math
+import re
+from collections import Counter
+from typing import Any
+
+from . import references
+from .keeping import keep
+from .notes import Notes
+from .places import Place
+from .references import Comparison
+from .sites import Call
+
+_FULL_CHECKS = 3
+_MOST_TRIES = 12  # for a layer whose results are all zeros at first, or overflow under a scaler
+_PIECES = (1 << 24, 1 << 20)  # elements; the second is for a GPU that is nearly full
+_SCALER = re.compile(r"(?i)(?:Grad|Loss)_?Scale")
+_MOST_SEARCHES = 3
+# Sums on the way can be a few times larger than the result.
+_HEADROOM = 4
+_INPUTS = {
+    "input": "input", "query": "queries", "key": "keys", "value": "values", "attn_bias": "mask", "weight": "weights",
+    "bias": "bias", "grad_output": "incoming gradient", "grad_out": "incoming gradient", "out": "output",
+}  # fmt: skip
+
+
+class Verifier:
+    def __init__(self, torch: Any, notes: Notes, save_in: str | None) -> None:
+        self._torch, self._notes, self._save_in = torch, notes, save_in
+        self._checks: Counter[tuple[str, str]] = Counter()
+        self._tries: Counter[tuple[str, str]] = Counter()
+        self._watching = True  # until the first value that is not finite, since all later ones follow from it
+        self._last_finite: Place | None = None
+        self._scaled, self._searches = False, 0
+
+    def inspect(self, call: Call, results: Any) -> None:
+        outputs = self._outputs(call, results)
+        if not outputs:
+            return
+        if outputs[0].is_cuda and self._torch.cuda.is_current_stream_capturing():
+            self._notes.once("blind", why="cuda-graphs")
+            return
+        key = (call.site, " ".join(call.wanted))
+        due = self._checks[key] < _FULL_CHECKS and self._tries[key] < _MOST_TRIES
+        if not due and not self._watching:
+            return
+        with self._torch.no_grad():
+            finite = all(map(self._is_finite, outputs))
+            if finite and not due:
+                self._last_finite = call.place
+            elif spoiled := self._spoiled_input(call):
+                self._arrived(call, spoiled)
+            elif finite or (self._watching and (due or not self._is_handled(call))):
+                self._tries[key] += 1
+                self._judge(call, results, key, finite)
+
+    def _outputs(self, call: Call, results: Any) -> list[Any]:
+        if call.operator.family is None:
+            return []
+        each = results if isinstance(results, (tuple, list)) else [results]
+        count = 1 if not call.operator.backward else 2 if call.operator.family == "convolution" else 3
+        tensors = (tensor for tensor in each[:count] if tensor is not None and tensor.layout == self._torch.strided)
+        return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta]
+
+    def _is_finite(self, tensor: Any, may_be_masked: bool = False) -> bool:
+        if not tensor.numel():
+            return True
+        # Neither makes a copy, and NaN comes through both.
+        lowest, highest = self._torch.stack((tensor.amin(), tensor.amax())).tolist()
+        return highest < math.inf and (may_be_masked or lowest > -math.inf)
+
+    def _spoiled_input(self, call: Call) -> str | None:
+        names = dict(_INPUTS)
+        if call.arguments.get("training") is False:
+            names.update(running_mean="running mean", running_var="running variance")
+        given = ((name, call.arguments.get(name)) for name in names)
+        spoiled = (
+            name for name, tensor in given if tensor is not None and not self._is_finite(tensor, name == "attn_bias")
+        )
+        return next((names[name] for name in spoiled), None)
+
+    def _is_handled(self, call: Call) -> bool:
+        """A gradient scaler makes f16 gradients overflow on purpose, and then skips that step."""
+        if not call.operator.backward:
+            return False
+        if not self._scaled and self._searches < _MOST_SEARCHES:
+            self._searches += 1
+            objects = gc.get_objects()
+            kinds = {kind for kind in set(map(type, objects)) if _SCALER.search(kind.__name__)}
+            scalers = (getattr(each, "__dict__", {}) for each in objects if type(each) in kinds)
+            self._scaled = any(each.get("_enabled", True) and each.get("_scale", 1) is not None for each in scalers)
+        if self._scaled:
+            self._notes.once("scaled")
+        return self._scaled
+
+    def _arrived(self, call: Call, what: str) -> None:
+        if self._watching and not self._is_handled(call):
+            self._watching = False
+            self._notes.write(
+                "arrived", site=call.site, results=call.wanted, where=call.place, what=what, after=self._last_finite
+            )
+            self._keep(call)
+
+    def _judge(self, call: Call, results: Any, key: tuple[str, str], finite: bool) -> None:
+        dropped = bool(call.arguments.get("dropout_p"))
+        if dropped:
+            self._checks[key] = _FULL_CHECKS
+            self._notes.once("unchecked", site=call.site, why="dropout")
+        comparisons = [] if dropped and finite else self._compare(call, results)
+        if comparisons is None:
+            self._checks[key] = _FULL_CHECKS
+            if not finite and not self._is_handled(call):
+                self._report(call, "not-finite", None)
+            return
+        for each in comparisons:
+            overflows = each.not_finite and each.largest * _HEADROOM > each.limit
+            if overflows and self._is_handled(call):
+                return
+            if each.not_finite or (each.wrong and not dropped):
+                self._checks[key] = _FULL_CHECKS
+                self._report(call, "overflow" if overflows else "nan" if each.not_finite else "wrong", each)
+                return
+        if not finite:
+            return  # only in rows that are not defined; the next layer shows whether that matters
+        self._last_finite = call.place
+        if any(each.peak > each.allowed for each in comparisons):
+            self._checks[key] += 1
+            self._notes.once("right", site=call.site, results=tuple(call.wanted), by_cudnn=self._by_cudnn(call))
+        elif comparisons and self._tries[key] == _MOST_TRIES and not self._checks[key]:
+            self._notes.once("unchecked", site=call.site, why="zeros")
+
+    def _compare(self, call: Call, results: Any) -> list[Comparison] | None:
+        reference = getattr(references, str(call.operator.family))
+        for most in _PIECES:
+            try:
+                return references.compare(self._torch, reference(self._torch, call.arguments, results, most))
+            except RuntimeError as error:
+                reason = f"{type(error).__name__}: {str(error)[:200]}"
+        self._notes.once("unchecked", site=call.site, why="failed", detail=reason)
+        return None
+
+    def _by_cudnn(self, call: Call) -> bool:
+        """PyTorch has kernels of its own for the CPU, and for some depthwise layers."""
+        a = call.arguments
+        if call.operator.family != "convolution":
+            return True
+        settings = [a[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
+        return "Cudnn" in str(self._torch._C._select_conv_backend(a["input"], a["weight"], None, *settings))
+
+    def _report(self, call: Call, kind: str, comparison: Comparison | None) -> None:
+        self._watching = self._watching and kind == "wrong"
+        numbers = vars(comparison) if comparison else {}
+        self._notes.write(
+            "bad",
+            site=call.site,
+            results=call.wanted,
+            where=call.place,
+            kind=kind,
+            by_cudnn=self._by_cudnn(call),
+            **numbers,
+        )
+        self._keep(call)
+
+    def _keep(self, call: Call) -> None:
+        folder, self._save_in = self._save_in, None
+        if folder:
+            try:
+                self._notes.write("saved", script=keep(self._torch, call, folder))
+            except (OSError, RuntimeError) as error:
+                self._notes.write("saved", error=str(error)[:200])

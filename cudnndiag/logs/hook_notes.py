@@ -1,0 +1,86 @@
+"""What the hook of `run` saw inside a program. `hooks/notes.py` writes it."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cudnndiag.core.registry import operation_named
+from cudnndiag.core.subjects import Subject
+from cudnndiag.core.where import Where
+
+
+@dataclass
+class Site:
+    """One distinct layer, with each place that calls it."""
+
+    subjects: list[Subject]  # one for each pass, in the user's terms
+    places: dict[tuple[str, Where], None] = field(default_factory=dict)  # with the process of each
+
+
+class Sighting(NamedTuple):
+    """Something that happened in one call of a layer."""
+
+    site: Site
+    passes: tuple[str, ...]
+    process: str
+    where: Where | None
+    facts: Mapping[str, Any]
+
+    @property
+    def places(self) -> list[Where]:
+        """Where a backward pass cannot be told from its twins, any of them in that process."""
+        if self.where and (self.where.module or self.where.file):
+            return [self.where]
+        return [place for process, place in self.site.places if process == self.process] or [
+            *filter(None, [self.where])
+        ]
+
+
+@dataclass
+class Hooked:
+    verifying: bool = False
+    pytorch: str | None = None  # its version, once a hook has attached itself
+    sites: dict[str, Site] = field(default_factory=dict)
+    raised: dict[str, Sighting] = field(default_factory=dict)  # the last of each process
+    right: list[Sighting] = field(default_factory=list)
+    bad: list[Sighting] = field(default_factory=list)
+    unchecked: list[Sighting] = field(default_factory=list)
+    blind: dict[str, str] = field(default_factory=dict)  # why it could not see something, and any detail
+    saved: list[Mapping[str, str]] = field(default_factory=list)
+    settled: bool = False  # cuDNN's full log was turned off for some time
+    scaled: bool = False  # a gradient scaler handled an overflow
+
+
+def read_notes(lines: Iterable[bytes], process: str, hooked: Hooked) -> None:
+    for line in lines:
+        try:
+            _take(json.loads(line), process, hooked)
+        except (ValueError, LookupError, TypeError):  # the process was killed in the middle of a line
+            hooked.blind["lost"] = ""
+
+
+def _take(note: dict[str, Any], process: str, hooked: Hooked) -> None:
+    kind = note["note"]
+    if kind == "attached":
+        hooked.pytorch = note["pytorch"]
+    elif kind == "settled":
+        hooked.settled = True
+    elif kind == "scaled":
+        hooked.scaled = True
+    elif kind == "blind":
+        hooked.blind[note["why"]] = note.get("detail", "")
+    elif kind == "saved":
+        hooked.saved.append(note)
+    elif kind == "site":
+        if note["site"] not in hooked.sites:
+            hooked.sites[note["site"]] = Site(operation_named(note["operation"]).hooked(note["options"]))
+    else:
+        site, where = hooked.sites.setdefault(note["site"], Site([])), note.get("where") and Where(*note["where"])
+        sighting = Sighting(site, tuple(note.get("results", ())), process, where, note)
+        if kind == "place" and where:
+            site.places[process, where] = None
+        elif kind == "raised":
+            hooked.raised[process] = sighting
+        else:
+            {"right": hooked.right, "unchecked": hooked.unchecked}.get(kind, hooked.bad).append(sighting)

@@ -1,0 +1,152 @@
+"""Real PyTorch programs under `run`, on a GPU. They all start at once, since most of their time is PyTorch's start."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support import codes, report_of
+from tests.support.programs import line_of, written
+
+pytestmark = pytest.mark.gpu
+MODELS = ("resnet", "vit", "llama", "unet")
+TRAINING = Path(__file__).with_name("training.py")
+PROGRAMS = {
+    "engine-70": """
+        net = nn.Sequential(nn.Identity(), nn.Conv2d(128, 8, 3, 2, 1, bias=False)).cuda().bfloat16()
+        net(torch.randn(3, 128, 28, 28, device="cuda").bfloat16()).float().square().sum().backward()
+    """,
+    "overflow": """
+        net = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(4))).cuda()
+        net[0].weight.data *= 300; net[1].weight.data *= 3000
+        with torch.autocast("cuda"):
+            print("loss", net(torch.randn(2, 16, 16, 16, device="cuda")).float().mean().item())
+    """,
+    "ranks": """
+        torch.distributed.init_process_group("gloo")
+        net = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).cuda().eval()
+        for step in range(300):
+            batch = 70000 if step == 299 and torch.distributed.get_rank() == 1 else 2
+            net(torch.randn(batch, 4, 2, 2, device="cuda"))
+    """,
+    "late": """
+        net = nn.Sequential(nn.Conv2d(8, 8, 3)).cuda()
+        for step in range(3000):
+            net(torch.randn(2, 8, 9, 9, device="cuda")).sum().backward()
+        q = torch.randn(70000, 1, 16, 16, device="cuda", dtype=torch.half, requires_grad=True)
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
+            F.scaled_dot_product_attention(q, q, q).sum().backward()
+    """,
+    "compiled": """
+        net = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3)).cuda()
+        x = torch.randn(2, 8, 16, 16, device="cuda")
+        expected = net(x).detach()
+        graph = torch.cuda.CUDAGraph()
+        with torch.no_grad(), torch.cuda.graph(graph):
+            captured = net(x)
+        graph.replay()
+        compiled = torch.compile(net)(x)
+        compiled.sum().backward()
+        assert torch.equal(captured, expected) and torch.allclose(compiled, expected, atol=1e-2)
+    """,
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("programs")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    pytest.importorskip("torch")
+    paths = {name: written(folder, source, f"{name}.py") for name, source in PROGRAMS.items()}
+    others = [engine for engine in range(128) if engine != 70]
+    rules = [
+        {
+            "rule_id": str(engine),
+            "operation": "ConvBwdFilter",
+            "engine": engine,
+            "cudnn_version_start": 8000,
+            "cudnn_version_end": -1,
+        }
+        for engine in others
+    ]
+    (folder / "errata.json").write_text(json.dumps({"version": 1, "rules": rules}))
+    forcing = {"CUDNN_ERRATA_JSON_FILE": str(folder / "errata.json")}
+
+    def under_run(flags, *words, **more):
+        return report_of(["run", *flags.split(), "--", sys.executable, *map(str, words)], cwd=folder, **more)
+
+    with ThreadPoolExecutor(20) as pool:
+        started = {
+            "engine-70": pool.submit(under_run, "--verify --save-tensors kept", paths["engine-70"], env=forcing),
+            "ranks": pool.submit(
+                under_run, "", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", paths["ranks"]
+            ),
+            "late": pool.submit(under_run, "", paths["late"]),
+            **{name: pool.submit(under_run, "--verify", paths[name]) for name in ("overflow", "compiled")},
+        }
+        for name in MODELS:
+            started[name] = pool.submit(under_run, "--verify", TRAINING, name, f"{name}.any")
+            started[name, "run"] = pool.submit(under_run, "", TRAINING, name, f"{name}.run", "exact")
+            pool.submit(subprocess.run, [sys.executable, TRAINING, name, f"{name}.alone", "exact"], cwd=folder)
+    return started
+
+
+def told(report):
+    return (
+        report["summary"],
+        report["notices"],
+        [(each["message"], each["details"], each["where"]) for each in report["findings"]],
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_healthy_model_raises_no_alarm(results, name):
+    code, report = results[name].result()
+    assert (code, {each["severity"] for each in report["findings"]} - {"note"}) == (0, set()), told(report)
+    assert bool(report["attentions"]) == (name in ("vit", "llama"))
+    assert all(case["where"][0]["module"] for key in ("convolutions", "attentions", "calls") for case in report[key])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_losses_are_the_same_bit_for_bit(results, folder, name):
+    assert (folder / f"{name}.run").read_text() == (folder / f"{name}.alone").read_text()
+
+
+def test_a_wrong_engine_is_found_at_its_module_and_line(results, folder):
+    code, report = results["engine-70"].result()
+    finding = report["findings"][0]
+    line = line_of(folder / "engine-70.py", "net(torch")
+    assert (code, finding["code"]) == (1, "wrong-result"), told(report)
+    assert finding["where"] == [{"module": "1", "file": "engine-70.py", "line": line, "rank": None}]
+    assert (finding["fixes"][0]["proof"], finding["fixes"][0]["errata"]["rules"][0]["engine"]) == ("executed", 70)
+    assert len(list((folder / "kept").glob("*.pt"))) == 1
+
+
+def test_only_the_layer_that_overflows_is_named(results):
+    _, report = results["overflow"].result()
+    alarms = [(each["code"], each["where"][0]["module"]) for each in report["findings"] if each["severity"] != "note"]
+    assert alarms == [("overflow", "1")], told(report)
+
+
+def test_a_failure_on_one_rank_names_that_rank(results):
+    finding = results["ranks"].result()[1]["findings"][0]
+    assert (finding["category"], [(each["module"], each["rank"]) for each in finding["where"]]) == ("limit", [("1", 1)])
+
+
+def test_a_new_shape_after_settling_is_diagnosed_in_full(results, folder):
+    _, report = results["late"].result()
+    assert codes(report)[0] == "batch-too-large", told(report)
+    assert report["findings"][0]["where"][0]["line"] == line_of(folder / "late.py", "F.scaled_dot")
+    assert max(case["executions"] for case in report["convolutions"]) < 200
+    assert any("counts of executions" in notice for notice in report["notices"])
+
+
+def test_compiled_code_and_cuda_graphs_run_and_the_report_says_what_it_did_not_see(results):
+    code, report = results["compiled"].result()
+    assert (code, "CUDA graph" in " ".join(report["notices"])) == (0, True), told(report)

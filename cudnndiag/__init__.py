@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cudnndiag.api import attention, check, convolution, diagnose, diagnose_log
+    from cudnndiag.api import attention, check, check_model, convolution, diagnose, diagnose_log
     from cudnndiag.core.errors import InputError
     from cudnndiag.core.evidence import Attempt, Case
     from cudnndiag.core.finding import Finding, Fix
@@ -26,6 +26,7 @@ __all__ = [
     "Settings",
     "attention",
     "check",
+    "check_model",
     "convolution",
     "diagnose",
     "diagnose_log",

@@ -3,7 +3,7 @@
 Each function imports its own machinery, so that reading a log does not pay for the worker's, nor the other way round.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib import import_module
 from itertools import chain
@@ -134,39 +134,83 @@ def diagnose_log(
 
 
 def check(
-    suite: File | None = None,
+    suite: File | Sequence[Problem | Sequence[Problem]] | None = None,
     settings: Settings | Sequence[Settings] | None = None,
     *,
+    input_shapes: Mapping[str, Sequence[int] | str] | None = None,
     every: bool = False,
     baseline: File | None = None,
+    emit_suite: File | None = None,
     save_log: File | None = None,
     progress: Progress = no_progress,
 ) -> Report:
-    """Run a TOML suite, or the built-in one. The verdict is ok if every case did as expected.
+    """Run a TOML suite, an ONNX model's convolutions, a list of layers, or the built-in suite.
 
-    With `baseline`, an earlier JSON report, only what got worse fails.
+    The verdict is ok if every case did as expected. With `baseline`, an earlier JSON report, only what got worse fails.
+    `input_shapes` gives, by an input's name, the sizes that an ONNX model leaves open.
     """
-    from cudnndiag.commands.check import run_suite
-    from cudnndiag.core.suite import load_suite
-    from cudnndiag.core.words import shell_path
-    from cudnndiag.driver.compare import side_by_side
-    from cudnndiag.driver.session import Session
-    from cudnndiag.rules.baseline import Baseline
+    import shlex
 
-    def work(log: str | None) -> Report:
-        reports: list[Report] = []
-        with ExitStack() as cleanup:
-            # The children load their libraries while the suite is read.
-            sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
-            layers = load_suite(fspath(suite)) if suite is not None else None
-            before = Baseline(fspath(baseline)) if baseline is not None else None
-            for session in sessions:
-                if not any(report.interrupted for report in reports):
-                    reports.append(run_suite(session, layers, every, before, progress, trace_all=log is not None))
-                    session.save_trace(log, append=len(reports) > 1)
-        report = side_by_side(reports)
-        words = [shell_path(fspath(suite))] if suite is not None else []
-        report.command = " ".join(["cudnndiag check", *words, *["--all"] * every, *words_of(as_list(settings))])
-        return report
+    from cudnndiag.commands.checking import check_suite
+    from cudnndiag.core.suite import Suite, layers_in_memory, load_suite
+    from cudnndiag.core.words import commas, shell_path
+    from cudnndiag.models.inputs import files_of, is_onnx, onnx_suite, read_shapes
 
-    return with_saved_log(save_log, chain([suite, baseline], inputs_of_settings(as_list(settings))), work)
+    path = fspath(suite) if isinstance(suite, str | PathLike) else None
+    given = None if isinstance(suite, str | PathLike | None) else Suite(layers_in_memory(suite))
+    shapes = read_shapes((input_shapes or {}).items())
+    if shapes and not (path and is_onnx(path)):
+        raise InputError("--input-shape is for an ONNX model (example: check model.onnx --input-shape x=8,3,224,224).")
+
+    def load(environment: object) -> Suite | None:
+        if path is None:
+            return given
+        return onnx_suite(path, shapes) if is_onnx(path) else Suite(load_suite(path))
+
+    words = [shell_path(path)] if path else []
+    words += [f"--input-shape {shlex.quote(f'{name}={commas(sizes)}')}" for name, sizes in shapes.items()]
+    words += [f"--baseline {shell_path(fspath(baseline))}"] if baseline is not None else []
+    words += ["--all"] * every + words_of(as_list(settings))
+    return check_suite(
+        load,
+        as_list(settings),
+        inputs=files_of(path),
+        command=None if given else " ".join(["cudnndiag check", *words]),
+        every=every,
+        baseline=baseline,
+        emit_suite=emit_suite,
+        save_log=save_log,
+        progress=progress,
+    )
+
+
+def check_model(
+    module: object,
+    *inputs: object,
+    kwargs: Mapping[str, object] | None = None,
+    settings: Settings | Sequence[Settings] | None = None,
+    every: bool = False,
+    baseline: File | None = None,
+    emit_suite: File | None = None,
+    save_log: File | None = None,
+    progress: Progress = no_progress,
+) -> Report:
+    """Check the convolutions and attentions that the PyTorch call `module(*inputs, **kwargs)` would give cuDNN.
+
+    The module and its inputs may be on the CPU, on the meta device or on a GPU, and are left as they were. Training
+    mode, `requires_grad`, `no_grad` and autocast count as they stand at this call. The other keywords are `check`'s.
+    """
+    from cudnndiag.commands.checking import check_suite
+    from cudnndiag.models.inputs import torch_suite
+
+    if any(isinstance(each, Settings) for each in inputs):
+        raise InputError("check_model takes its settings by keyword: check_model(module, x, settings=...).")
+    return check_suite(
+        lambda environment: torch_suite(module, inputs, kwargs or {}, environment().sm),
+        as_list(settings),
+        every=every,
+        baseline=baseline,
+        emit_suite=emit_suite,
+        save_log=save_log,
+        progress=progress,
+    )

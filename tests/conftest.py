@@ -21,6 +21,29 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def _forbid_skip(report, of_models):
+    if (
+        of_models
+        and report.skipped
+        and not hasattr(report, "wasxfail")
+        and os.getenv("CUDNNDIAG_REQUIRE_MODELS") == "1"
+    ):
+        report.outcome, report.longrepr = "failed", f"CUDNNDIAG_REQUIRE_MODELS=1, but: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _forbid_skip((yield), item.get_closest_marker("models") and not item.get_closest_marker("gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """A module that `importorskip` ends has no markers yet."""
+    report = yield
+    return _forbid_skip(report, any(f"'{name}" in str(report.longrepr) for name in ("torch", "onnx")))
+
+
 @pytest.fixture(scope="session")
 def h200():
     """The real cuDNN, asked about a described H200."""

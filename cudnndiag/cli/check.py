@@ -10,8 +10,12 @@ from cudnndiag.cli import output
 from cudnndiag.core.errors import InputError
 
 
-@click.command("check", short_help="Run a suite of convolutions, for CI.")
+@click.command("check", short_help="Run a suite of layers or an ONNX model, for CI.")
 @click.argument("suite", required=False, type=click.Path(dir_okay=False))
+@click.option(
+    "--input-shape", metavar="NAME=SIZES", multiple=True, help="Sizes that an ONNX model leaves open; repeatable."
+)
+@click.option("--emit-suite", type=click.Path(dir_okay=False), help="Write the layers as a suite.")
 @shared.every
 @click.option(
     "--baseline", type=click.Path(dir_okay=False), help="An earlier JSON report: fail only on what got worse."
@@ -21,7 +25,7 @@ from cudnndiag.core.errors import InputError
 @shared.save_errata
 @shared.report
 def command(suite: str | None, **flags: Any) -> int:
-    """Run and verify the convolutions of a TOML SUITE, or a built-in suite of real layers.
+    """Run and verify the layers of SUITE, which is a TOML file or an ONNX model, or else a built-in suite.
 
     Where GITHUB_STEP_SUMMARY is set, a Markdown summary is added to that file.
 
@@ -29,21 +33,27 @@ def command(suite: str | None, **flags: Any) -> int:
     Examples:
       cudnndiag check --format junit --output cudnn.xml
       cudnndiag check layers.toml --target h200
+      cudnndiag check model.onnx --input-shape images=8,3,224,224
       cudnndiag check --all --cudnn old/lib --cudnn new/lib
     """
     from cudnndiag import api
     from cudnndiag.commands.destinations import overwrites
     from cudnndiag.core.files import append_whole
+    from cudnndiag.models.inputs import files_of, read_shapes
 
-    inputs = [suite, flags["baseline"]]
-    output.check_destinations(flags, inputs)
+    # An input's name may hold "=", and sizes never do.
+    shapes = read_shapes(each.rpartition("=")[::2] for each in flags["input_shape"])
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    inputs = [*files_of(suite), flags["baseline"]] if summary or output.destinations(flags) else []
+    output.check_destinations(flags, inputs)
     if summary and overwrites(summary, output.all_inputs(flags, inputs)):
         raise InputError(f"GITHUB_STEP_SUMMARY names {summary}, a file that this command reads.")
     report = output.guarded(
         lambda progress: api.check(
             suite,
             shared.all_settings(flags),
+            input_shapes=shapes,
+            emit_suite=flags["emit_suite"],
             every=flags["every"],
             baseline=flags["baseline"],
             save_log=flags["save_log"],

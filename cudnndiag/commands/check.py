@@ -46,6 +46,9 @@ class _Run:
 
     def judge(self, layer: Layer, own: list[Case]) -> None:
         self.cases += own
+        if layer.places:
+            for case, problem in zip(own, layer.problems, strict=True):
+                case.where = list(layer.places[problem])
         findings = findings_of([case for case in own if case.attempts], self._session.environment)
         if layer.expect == "ok":
             for case in own:
@@ -115,9 +118,8 @@ def run_suite(
 ) -> Report:
     possible = not session.failure and (session.on_gpu or session.settings.target is not None)
     jobs = min(usual_jobs(session), _MOST_JOBS) if layers is None and not trace_all else 1
-    layers = layers or [
-        layer for name in WITH_COMMANDS for layer in layer_named(name).built_in_suite(session.environment)
-    ]
+    if layers is None:
+        layers = [layer for name in WITH_COMMANDS for layer in layer_named(name).built_in_suite(session.environment)]
     run = _Run(session, every, baseline, trace_all)
     results = [
         [Case(problem, name=layer.name, expected=layer.expect) for problem in layer.problems] for layer in layers

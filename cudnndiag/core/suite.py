@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from cudnndiag.core.options import Syntax
 from cudnndiag.core.registry import WITH_COMMANDS, syntax_named
 from cudnndiag.core.resources import parse_toml, table
 from cudnndiag.core.subjects import Problem
+from cudnndiag.core.where import Where
 from cudnndiag.core.words import listing, shorten
 
 _OWN_KEYS = ("name", "expect")
@@ -21,9 +22,33 @@ class Layer(NamedTuple):
     name: str | None
     problems: Sequence[Problem]
     expect: str = "ok"
+    places: Mapping[Problem, Sequence[Where]] | None = None  # of each pass, in the model that the layer is from
+
+
+class Suite(NamedTuple):
+    layers: Sequence[Layer]
+    notices: Sequence[str] = ()
+    gaps: Sequence[str] = ()  # what of a model is missing from the layers
+
+
+def layers_in_memory(given: Iterable[object]) -> list[Layer]:
+    """Each is a problem, or the passes of one layer as `convolution` and `attention` give them."""
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+        raise InputError(f"check takes a file or a list of layers, not {type(given).__name__}. See also check_model.")
+    layers = []
+    for position, each in enumerate(given, start=1):
+        passes: list[Any] = list(each) if isinstance(each, list | tuple) else [each]
+        if not passes or not all(isinstance(one, Problem) and one.kind in WITH_COMMANDS for one in passes):
+            raise InputError(f"layer {position} is not from convolution() or attention(). See also check_model.")
+        layers.append(Layer(None, passes))
+    if not layers:
+        raise InputError("the list has no layer, so it would pass by running nothing.")
+    return layers
 
 
 def load_suite(path: str | Path) -> list[Layer]:
+    if Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors"):
+        raise InputError(f"{path} is no suite or ONNX model. For PyTorch, call cudnndiag.check_model(module, *inputs).")
     try:
         raw = Path(path).read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

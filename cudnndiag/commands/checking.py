@@ -1,0 +1,85 @@
+"""What `check` and `check_model` share: one suite on each cuDNN, and the files that are written."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from os import fspath
+
+from cudnndiag.commands.check import run_suite
+from cudnndiag.commands.destinations import check_destination, inputs_of_settings
+from cudnndiag.commands.saving import UnsavedError, with_saved_log
+from cudnndiag.commands.suites import suite_of_program
+from cudnndiag.core.evidence import Environment
+from cudnndiag.core.files import File, replacing
+from cudnndiag.core.report import Progress, Report
+from cudnndiag.core.settings import Settings
+from cudnndiag.core.suite import Layer, Suite, suite_text
+from cudnndiag.core.verdict import conclude
+from cudnndiag.driver.compare import side_by_side
+from cudnndiag.driver.session import Session
+from cudnndiag.rules.baseline import Baseline
+
+
+def check_suite(
+    load: Callable[[Callable[[], Environment]], Suite | None],
+    settings: Sequence[Settings],
+    *,
+    inputs: Iterable[File] = (),
+    command: str | None = None,
+    every: bool,
+    baseline: File | None,
+    emit_suite: File | None,
+    save_log: File | None,
+    progress: Progress,
+) -> Report:
+    """`load` gives None for the built-in suite. It may ask for the environment, which waits for the first child."""
+    taken: Iterable[File | None] = chain(inputs, [baseline], inputs_of_settings(settings))
+    if emit_suite is not None:
+        taken = list(taken)
+        check_destination("emit_suite", emit_suite, taken)
+        taken.append(emit_suite)
+    layers: list[Layer] = []
+
+    def work(log: str | None) -> Report:
+        reports: list[Report] = []
+        with ExitStack() as cleanup:
+            # The children load their libraries while the suite is read.
+            sessions = [cleanup.enter_context(Session(each)) for each in settings]
+            suite = load(lambda: sessions[0].environment)
+            before = Baseline(fspath(baseline)) if baseline is not None else None
+            for session in sessions:
+                if not any(report.interrupted for report in reports):
+                    own = suite.layers if suite else None
+                    reports.append(run_suite(session, own, every, before, progress, trace_all=log is not None))
+                    session.save_trace(log, append=len(reports) > 1)
+        report = side_by_side(reports)
+        report.command = command
+        if emit_suite is not None:
+            layers.extend(suite.layers if suite else suite_of_program(report))
+        return _with_remarks(report, suite) if suite else report
+
+    report = with_saved_log(save_log, taken, work)
+    if emit_suite is not None:
+        _emit(report, layers, emit_suite)
+    return report
+
+
+def _with_remarks(report: Report, suite: Suite) -> Report:
+    report.notices = [*suite.gaps, *suite.notices, *(report.notices if suite.layers else ())]
+    report.basis.gaps += suite.gaps
+    if not suite.layers:
+        report.summary = "no layer could be checked" if suite.gaps else "the model has no layer to check with cuDNN"
+    elif suite.gaps:
+        report.summary += "; a part of the model was not checked"
+    return conclude(report)
+
+
+def _emit(report: Report, layers: Sequence[Layer], path: File) -> None:
+    if not layers:
+        report.notices.append("There is no layer, so no suite was written.")
+        return
+    try:
+        with replacing(path) as file:
+            file.write(suite_text(layers).encode(errors="replace"))
+    except OSError as error:
+        raise UnsavedError(f"the suite cannot be saved as {path}: {error.strerror}.", report) from None

@@ -167,7 +167,7 @@ def test_ctrl_c_still_prints_what_was_done(suite, tmp_path):
         (BAD + "expect = [1]", "expect takes"),
         (BAD.replace("conv", "convs"), "Did you mean conv?"),
         ("[conv]\nshape = [1, 2, 3]", "two brackets"),
-        ("", "no [[conv]] table"),
+        ("", "no [[conv]] or [[attention]] table"),
         (BAD + "pad = ", "not valid TOML"),
     ],
 )

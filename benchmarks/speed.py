@@ -5,6 +5,7 @@ import compileall
 import ctypes
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -106,6 +107,32 @@ def log(arguments):
         "150 MB, and the same",
         tenfold < min(150, plain * 1.1),
     )
+
+
+def fast_output(arguments):
+    """The program times its own printing, so that only its waiting for `run` counts."""
+    for kind in ("counters", "words"):
+        program = [sys.executable, HERE / "fast_printer.py", kind, "20"]
+        alone, watched = [], []
+        for _ in range(arguments.repeats):
+            for times, words in ((alone, program), (watched, [*TOOL, "run", "--", *program])):
+                started = time.perf_counter()
+                done = subprocess.run(words, capture_output=True)
+                times.append((float(done.stderr), time.perf_counter() - started))
+        (bare, _), (own, whole) = (map(statistics.median, zip(*times, strict=True)) for times in (alone, watched))
+        yield row(
+            f"run, 20 MB of lines with {kind}",
+            f"{own:.2f} s of printing, and {bare:.2f} s without run; {whole:.1f} s in all",
+            "at most 0.2 s more, and 5 s in all",
+            own <= bare + 0.2 and whole <= 5,
+        )
+    endless = [*TOOL, "run", "--", sys.executable, HERE / "fast_printer.py", "errors", "1e9"]
+    with subprocess.Popen(endless, stdout=subprocess.DEVNULL) as process:
+        time.sleep(3)
+        started = time.perf_counter()
+        process.send_signal(signal.SIGTERM)
+    seconds = time.perf_counter() - started
+    yield row("run, from SIGTERM to its end, in a flood of errors", f"{seconds:.1f} s", "5 s", seconds <= 5)
 
 
 def has_gpu():
@@ -217,7 +244,8 @@ def faults(arguments):
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (start_up, prediction, log, gpu, attention, hook, faults)}
+    every = (start_up, prediction, log, fast_output, gpu, attention, hook, faults)
+    groups = {group.__name__: group for group in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; default: all that can run here")
     parser.add_argument("--repeats", type=int, default=5)

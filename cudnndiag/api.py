@@ -101,12 +101,14 @@ def diagnose_log(
     *paths: File,
     text: str | None = None,
     replay: Settings | bool | None = None,
+    every: bool = False,
     save_log: File | None = None,
     progress: Progress = no_progress,
 ) -> Report:
     """Diagnose logs and error text: files, folders, "-" for standard input, or `text` itself.
 
-    With `replay`, the convolutions found are run and verified. Raises `InputError` where nothing is recognised.
+    With `replay`, the convolutions found are run and verified. `every` implies it, and runs each engine that
+    autotuning could pick. Raises `InputError` where nothing is recognised.
     """
     from cudnndiag.logs.reading import read_paths, read_text
     from cudnndiag.rules.logged import report_of
@@ -120,17 +122,17 @@ def diagnose_log(
         report = report_of(
             read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress)
         )
-        if replay:
+        if replay or every:
             from cudnndiag.driver.replay import replay as run_again
             from cudnndiag.driver.session import Session
 
             with Session(settings) as session:
-                run_again(report, session, progress)
+                run_again(report, session, progress, every=every)
                 session.save_trace(log)
         add_next_steps(report)
         return report
 
-    return with_saved_log(save_log if replay else None, chain(paths, inputs_of_settings([settings])), work)
+    return with_saved_log(save_log if replay or every else None, chain(paths, inputs_of_settings([settings])), work)
 
 
 def check(

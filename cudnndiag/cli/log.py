@@ -33,6 +33,7 @@ def write_suite(report: "Report", path: str | None) -> int:
 @click.command("log", short_help="Diagnose cuDNN logs and pasted error text.")
 @click.argument("files", nargs=-1, type=click.Path(allow_dash=True))
 @click.option("--replay", is_flag=True, help="Run the layers found, verify them, and try fixes.")
+@click.option("--all", "every", is_flag=True, help="Replay with every engine that autotuning could pick.")
 @emit_suite
 @shared.machine()
 @shared.save_log
@@ -52,13 +53,14 @@ def command(files: tuple[str, ...], **flags: Any) -> int:
 
     if not files and sys.stdin.isatty():
         raise click.UsageError("Name a file or folder, or - for standard input.")
-    if flags["save_log"] and not flags["replay"]:
+    replays = flags["replay"] or flags["every"]
+    if flags["save_log"] and not replays:
         raise click.UsageError("--save-log keeps the log of a replay, so it needs --replay.")
     output.check_destinations(flags, files or ["-"])
-    settings = shared.one_setting(flags) if flags["replay"] else None
+    settings = shared.one_setting(flags) if replays else None
     report = output.guarded(
         lambda progress: api.diagnose_log(
-            *files or ["-"], replay=settings, save_log=flags["save_log"], progress=progress
+            *files or ["-"], replay=settings, every=flags["every"], save_log=flags["save_log"], progress=progress
         )
     )
     unsaved = write_suite(report, flags["emit_suite"])

@@ -102,10 +102,12 @@ def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None, hook: Hoo
         try:
             collect_notes(folder / _HOOK, watched.observed.hooked)
             discover()
+            deadline = time.monotonic() + program.seconds_to_read
             # The logs first, so that the program's messages find the calls that they are about.
             for file, spool in sorted(spools.items()):
                 kind, _, number = file.partition(".")
-                spool.finish(kind == _LOG, watched.mappings.size_limits.get(number) if kind == _LOG else None)
+                size_limit = watched.mappings.size_limits.get(number) if kind == _LOG else None
+                spool.finish(kind == _LOG, size_limit, deadline)
                 watched.copy_error = watched.copy_error or spool.copy_error
         except Exception as error:  # the program's exit code must still get through
             watched.fault = error

@@ -8,6 +8,7 @@ from cudnndiag.core.registry import runnable
 from cudnndiag.core.report import Progress, Report, worst
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.verdict import conclude
+from cudnndiag.driver.engines import other_engines
 from cudnndiag.driver.examine import report_on
 from cudnndiag.driver.prover import Prover
 from cudnndiag.driver.session import Session
@@ -72,7 +73,10 @@ def replayable(report: Report, only_failing: bool) -> list[Case]:
     return [case for case in report.cases if _problems(case) and (case.verdict != "ok" or not only_failing)]
 
 
-def replay(report: Report, session: Session, progress: Progress, only_failing: bool = False) -> None:
+def replay(
+    report: Report, session: Session, progress: Progress, only_failing: bool = False, every: bool = False
+) -> None:
+    """`every` also runs each engine that autotuning could pick, whether or not the log shows it."""
     chosen = sorted(replayable(report, only_failing), key=lambda case: (case.verdict == "ok", case.executions == 0))
     if not chosen:
         report.notices.append("No operation is described in full, so there is nothing to replay.")
@@ -82,7 +86,7 @@ def replay(report: Report, session: Session, progress: Progress, only_failing: b
         prover = Prover(session)
         for done, case in enumerate([] if session.failure else chosen):
             progress("replaying", done, len(chosen))
-            live += _replay_one(report, case, session, prover)
+            live += _replay_one(report, case, session, prover, every)
     except KeyboardInterrupt:
         report.interrupted = True
         session.worker.stop()
@@ -104,10 +108,21 @@ def replay(report: Report, session: Session, progress: Progress, only_failing: b
     report.notices.append(f"Logged with {_place(report.environment)}; replayed with {_place(here.environment)}.")
 
 
-def _replay_one(report: Report, logged: Case, session: Session, prover: Prover) -> list[Case]:
+def _replay_one(report: Report, logged: Case, session: Session, prover: Prover, every: bool) -> list[Case]:
     live = [_run(session, problem, logged) for problem in _problems(logged)]
-    standing = logged.standing = _standing(logged, live, session.on_gpu)
-    logged.replay_remark = next(filter(None, (case.replay_remark for case in live)), None)
+    standing = _standing(logged, live, session.on_gpu)
+    others, remark = other_engines(session, logged, _problems(logged), every)
+    if standing not in ("reproduced", "fails here") and any(case.having(*FAULTS) for case in others):
+        standing = "fails here" if logged.verdict == "ok" else "fails here in another way"
+        remark = "; ".join(
+            filter(None, ("the fault is in another engine than the one that the log shows most", remark))
+        )
+    elif logged.verdict == "ok" and session.on_gpu:
+        standing = _standing(logged, live + others, session.on_gpu)
+    logged.standing = standing
+    remarks = next(filter(None, (case.replay_remark for case in live)), None), remark
+    logged.replay_remark = "; ".join(filter(None, remarks)) or None
+    live += others
     logged.attempts += [attempt for case in live for attempt in case.attempts]
     own = [finding for finding in report.findings if finding.concerns(logged) and finding.severity == "error"]
     places = f"logged with {_place(report.environment)}, replayed with {_place(session.environment)}"
@@ -139,7 +154,7 @@ def _replay_one(report: Report, logged: Case, session: Session, prover: Prover) 
 
 def _supersede(report: Report, logged: Finding, live: Finding, case: Case) -> None:
     """The live finding has fixes that were tried; the logged one has the user's own evidence."""
-    live.count = logged.count
+    live.count, live.where = logged.count, logged.where
     if logged.status:
         live.status, live.call, live.reason = logged.status, logged.call, logged.reason or live.reason
     live.trace = logged.trace or live.trace

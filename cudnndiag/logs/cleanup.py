@@ -61,7 +61,7 @@ def lines_of(text: str) -> list[str]:
     lines = whole_lines(text)
     by_writer: dict[str | None, list[str]] = {}
     for line in lines:
-        writer, rest = _without_prefixes(line)
+        writer, rest = without_prefixes(line)
         by_writer.setdefault(writer, []).append(rest)
     bare = [line for own in by_writer.values() for line in own]
     # Text can be wrapped before it is quoted, or after.
@@ -70,7 +70,7 @@ def lines_of(text: str) -> list[str]:
     return [line.rstrip() for line in bare]
 
 
-def _without_prefixes(line: str) -> tuple[str | None, str]:
+def without_prefixes(line: str) -> tuple[str | None, str]:
     writer, position = None, 0
     for _ in range(_MOST_PREFIXES):
         prefix = _PREFIX.match(line, position)

@@ -1,7 +1,7 @@
 """What was read from logs and pastes, before any of it is judged. Its size grows with the distinct things only."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -11,9 +11,11 @@ from cudnndiag.core.registry import operation_of
 from cudnndiag.core.resources import table
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
 from cudnndiag.logs.hook_notes import Hooked
+from cudnndiag.core.where import Where
 from cudnndiag.logs.limits import MOST_FAILURES, MOST_OPERATIONS
 
 _MOST_GAPS = 20
+_MOST_PLACES = 64  # of one failure or message
 
 
 AlarmKind = Literal["death", "exception", "error-line", "cudnn"]
@@ -92,6 +94,7 @@ class Entry:
     cut_short: bool = False  # its record ends before all of it is described
     remarks: dict[str, None] = field(default_factory=dict)
     misaligned: dict[Misaligned, Described] = field(default_factory=dict)  # each with the execution that had it
+    where: list[Where] = field(default_factory=list)
 
 
 @dataclass
@@ -103,6 +106,15 @@ class Failure:
     count: int = 0
     moment: int = 0
     process: str | None = None
+    where: list[Where] = field(default_factory=list)
+
+
+def add_places(known: list[Where], more: Iterable[Where]) -> None:
+    known[:] = list(dict.fromkeys([*known, *more]))[:_MOST_PLACES]
+
+
+def nowhere(message: tuple[int, int] | str) -> list[Where]:
+    return []
 
 
 def identity(subject: Subject) -> Subject:
@@ -134,10 +146,14 @@ class Observed:
     hooked: Hooked = field(default_factory=Hooked)
     null_gpu: bool = False
     has_arguments: bool = False
+    nan_loss: str | None = None  # the first line that shows a loss that is not finite
+    places: dict[Statement | str, list[Where]] = field(default_factory=dict)  # of statements and of CUDA's errors
+    # For a message of the text that is being read, given by its span or its words.
+    places_of: Callable[[tuple[int, int] | str], list[Where]] = field(default_factory=lambda: nowhere, compare=False)
 
     @property
     def recognised(self) -> bool:
-        read = self.records or self.entries or self.failures or self.loaded
+        read = self.records or self.entries or self.failures or self.loaded or self.nan_loss
         stated = any(not table("messages")[each.name].get("if_failed") for each in self.statements)
         return bool(read or stated or self.cuda_errors or self.kernel_fault or "cudnn" in self.alarms)
 
@@ -152,7 +168,7 @@ class Observed:
             raise InputError(f"the input has over {MOST_OPERATIONS:,} distinct operations, which is the limit.")
         return self.entries.setdefault(key, Entry(described))
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: Failure) -> Failure:
         attempt = failure.attempt
         key = (failure.described.subject, attempt.api, attempt.id, attempt.call, attempt.status, attempt.reason)
         # Refusals come by the dozen for each convolution of a healthy program, and one of them is enough.
@@ -163,16 +179,22 @@ class Observed:
         known = self.failures.setdefault(key, failure)
         known.count, known.moment = known.count + 1, failure.moment
         known.from_message |= failure.from_message
+        if failure.where:
+            add_places(known.where, failure.where)
         if known.attempt.id != attempt.id and isinstance(problem := known.described.subject, Problem):
             known.described, known.attempt = (
                 known.described._replace(subject=problem.unpinned()),
                 replace(known.attempt, id=None),
             )
+        return known
 
-    def state(self, name: str, /, **values: str) -> None:
+    def state(self, name: str, span: tuple[int, int] | None = None, /, **values: str) -> None:
         if len(self.statements) >= MOST_FAILURES:
             raise InputError(f"the input has over {MOST_FAILURES:,} distinct messages, which is the limit.")
-        self.statements[Statement(name, tuple(values.items()))] += 1
+        statement = Statement(name, tuple(values.items()))
+        self.statements[statement] += 1
+        if span:
+            add_places(self.places.setdefault(statement, []), self.places_of(span))
 
     def lose(self, why: str) -> None:
         """Some input was cut short, skipped or lost, so the verdict cannot be ok. `why` is a sentence for the user."""

@@ -10,6 +10,7 @@ from cudnndiag.logs.json_text import Document
 from cudnndiag.logs.observed import Observed
 from cudnndiag.logs.pastes import PasteReader, alarms
 from cudnndiag.logs.scanner import Piece, Scanner
+from cudnndiag.logs.sieve import Sieve
 from cudnndiag.logs.source import Reader, sources
 
 
@@ -19,20 +20,31 @@ class Stream:
     def __init__(self, observed: Observed, label: str) -> None:
         self._observed, self._label = observed, label
         self._document, self._scanner = Document(label, observed.lose), Scanner(label, observed.lose)
+        self._sieve = Sieve(self._note_repeats)
         # Containers number their processes alike, so each writer is followed on its own.
         self._readers: dict[int, tuple[LogReader, PasteReader]] = {}
 
     def feed(self, text: str) -> None:
         for part in self._document.feed(text):
-            self._take(self._scanner.feed(part))
+            self._scan(self._sieve.feed(part))
 
     def finish(self) -> None:
         for part in self._document.finish():
-            self._take(self._scanner.feed(part))
+            self._scan(self._sieve.feed(part))
+        self._scan(self._sieve.finish())
         self._take(self._scanner.finish())
         for log, pastes in self._readers.values():
             log.finish()
             pastes.finish()
+
+    def _note_repeats(self) -> None:
+        self._observed.notices[
+            "A message that was repeated very often was not read each time, so its count is too low."
+        ] = None
+
+    def _scan(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            self._take(self._scanner.feed(text))
 
     def _take(self, pieces: Iterable[Piece]) -> None:
         for piece in pieces:
@@ -42,7 +54,10 @@ class Stream:
                 self._observed.dropped += piece.dropped
                 self._observed.lose(f"Some records of {self._label} could not be read.")
             if piece.writer not in self._readers:
-                self._readers[piece.writer] = LogReader(self._observed), PasteReader(self._observed)
+                self._readers[piece.writer] = (
+                    LogReader(self._observed),
+                    PasteReader(self._observed, self._scanner.ranks),
+                )
             log, pastes = self._readers[piece.writer]
             log.read(piece.records)
             pastes.read(piece.other)

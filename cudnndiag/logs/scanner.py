@@ -14,11 +14,12 @@ from cudnndiag.logs.cleanup import lines_logged_as_errors, lines_of, plain
 from cudnndiag.logs.json_text import Entries, unescaped
 from cudnndiag.logs.limits import LONGEST_LINE, MOST_WRITERS
 from cudnndiag.logs.prefixes import Prefixes
+from cudnndiag.logs.ranks import Ranks
 from cudnndiag.logs.records import HEADER, UNKNOWN_CALL
 from cudnndiag.logs.signs import has_sign
 
 _BATCH = 1 << 18
-_MOST_HELD = 1 << 22  # without a record's start in it
+_MOST_HELD = 1 << 19  # without a record's start in it
 _MOST_LAYERS = 5
 _EDGE = 1 << 13  # a message may reach this far into a block that has no sign of one
 _UNTIDY_LINE = re.compile(r"\n(?![iwe]! |[IWE]! CuDNN |\n|\Z)")
@@ -45,6 +46,7 @@ class Scanner:
         self._label, self._lose = label, lose
         self._depth: int = outer._depth + 1 if outer else 0
         self._numbers: Iterator[int] = outer._numbers if outer else count(1)
+        self.ranks: Ranks = outer.ranks if outer else Ranks()
         self._writer = 0
         self._inner: dict[Hashable, Scanner] = {}
         self._latest: Scanner | None = None
@@ -82,6 +84,7 @@ class Scanner:
         if not self._inner and _is_clean_log(text):
             yield Piece(text, "", writer=self._writer)
             return
+        self.ranks.note(text)
         if self._depth == 0 or not self._inner:
             yield Piece("", "", writer=self._writer, logged_as_error=lines_logged_as_errors(text))
         shares = self._shares(text) if self._depth < _MOST_LAYERS else None

@@ -1,7 +1,16 @@
 """Quick tests of whether a text is worth reading closely. Most of a program's output is not."""
 
+import re
+
+# Ordinary output is full of these words, so in a long text only the phrases count.
+_COMMON = ("cuda", "engine", "weight")
+_PHRASES = (
+    "cuda error", "cuda_error", "cudaerror", "cuda_path", "cudaexecution", "providers_cuda", "an engine",
+    "weight of size", "should be the same", "the same device", "compute capability", "zluda", "cannot open shared",
+    "load library", "load symbol", "could not locate", "device-side",
+)  # fmt: skip
 _OF_CUDNN = (
-    "cudnn", "cuda", "engine", "dnn library", "dima", "convolution", "convdims", "weight", "torch.nn", "cublas",
+    "cudnn", "dnn library", "dima", "convolution", "convdims", "torch.nn", "cublas",
     "algorithm", "descriptor", "out of memory", "oom when", "dnn impl", "difference at", "assertion", "__global__",
     "mha_graph", "frontend json", '"context"', "rnn: ", "rnnforward", "rnnbackward", "dnn pool",
     "no available kernel", "attention", "fused_attn", "head dim", "hidden_dim", "sequence length", "seq length",
@@ -12,18 +21,42 @@ _OF_FAILURE = (
     "terminat", "illegal instruction", "sigsegv", "sigabrt", "sigbus", "sigill", "sigfpe", "sigterm", "exit",
     "cancelled", "panic", "critical", ": e ", ": f ", ".cc:", ".cpp:", "[e:", "e! ", "w! ", "i! ",
 )  # fmt: skip
+_NOT_FINITE = re.compile(r"nan(?![a-z])|inf(?:init[ye])?(?![a-z])")
+_OF_FRAMES = ('file "', "local_rank: ", "device: ")
+_FAILS = r"(?:fail|error(?![ :=]{1,3}\d{0,9}\.))"  # and not a measured error, such as 0.03
+# Beside these, a number may be a status, a size, or the rank that failed.
+_WITH_NUMBERS = re.compile(
+    r"exit|status|[a-z]error|exception|traceback|file \"|local_rank: |descriptor|dima|convdims|custom-call|\"context\""
+    r"|out of memory|weight of size|torch\.nn|cuda error|libcudnn|[iwe]! "
+    rf"|cudnn.{{0,200}}{_FAILS}|{_FAILS}.{{0,200}}cudnn"
+)
 
 
 def has_cudnn_sign(text: str) -> bool:
     """Whether a text might hold anything that a reader of some format knows."""
-    return _holds(text, _OF_CUDNN)
+    return _holds(text.lower(), _COMMON + _OF_CUDNN)
 
 
 def has_sign(text: str) -> bool:
     """Whether a text might hold that, or a failure of any other kind."""
-    return _holds(text, _OF_CUDNN + _OF_FAILURE)
+    return _tells(text.lower(), _COMMON)
 
 
-def _holds(text: str, signs: tuple[str, ...]) -> bool:
-    lowered = text.lower()
+def has_telling_sign(text: str) -> bool:
+    """The same, for a line among very many."""
+    return _tells(text.lower(), _PHRASES + _OF_FRAMES)
+
+
+def numbers_matter(line: str) -> bool:
+    """Whether a line may say something new when it comes again with other numbers."""
+    return bool(_WITH_NUMBERS.search(line.lower()))
+
+
+def _tells(lowered: str, more: tuple[str, ...]) -> bool:
+    if _holds(lowered, more + _OF_CUDNN + _OF_FAILURE):
+        return True
+    return _holds(lowered, ("loss", "returned nan")) and bool(_NOT_FINITE.search(lowered))
+
+
+def _holds(lowered: str, signs: tuple[str, ...]) -> bool:
     return any(sign in lowered for sign in signs)

@@ -11,7 +11,9 @@ _STARTS_A_SENTENCE = re.compile(r"[A-Z][a-z]{1,20}[ :]|[A-Z]{2,10}[ :]")
 _STARTS_AFRESH = re.compile(
     r" {0,200}(?:[iweIWE]!|\w{1,80}: (?:type|location)=|Time: |Process=|$|Traceback \(most|File \""
     r"|(?:Killed|Aborted|Terminated|Bus error|Segmentation fault|Illegal instruction|Floating point exception)\b"
-    r"|[A-Z]\w{1,60}(?:Error|Exception): )"
+    r"|[A-Z]\w{1,60}(?:Error|Exception)(?:: | {5}))"
+    # The rows of IPython's and Julia's tracebacks.
+    r"|Cell In ?\[|File [~/]|<ipython-input|\S{1,500}\.py in |-{1,9}> {1,8}\d|Stacktrace:$| {1,3}(?:\[\d{1,3}\]|@) "
 )
 _ENDS_A_SENTENCE = (".", ".)", "!", "?")
 _IN_A_RECORD = re.compile(r"[iwe]! |[IWE]! CuDNN|.{0,200}; Reason:")

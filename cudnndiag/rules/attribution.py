@@ -6,7 +6,7 @@ from cudnndiag.core.evidence import ENGINE_SEARCH
 from cudnndiag.core.registry import operation_of
 from cudnndiag.core.status import is_kind
 from cudnndiag.core.subjects import Problem, Subject, Unknown
-from cudnndiag.logs.observed import Entry, Execution, Failure, Observed, identity
+from cudnndiag.logs.observed import Entry, Execution, Failure, Observed, add_places, identity
 from cudnndiag.rules import status
 from cudnndiag.rules.candidates import is_clear
 from cudnndiag.rules.causes import stage_of
@@ -50,7 +50,12 @@ def _adopted(message: Failure, logged: list[Failure], observed: Observed) -> Fai
     ]
     subject = message.described.subject
     if standing:
-        max(standing, key=lambda each: (_is_named(each.described.subject, subject), each.moment)).from_message = True
+        tied = max(standing, key=lambda each: (_is_named(each.described.subject, subject), each.moment))
+        tied.from_message = True
+        # Where several operations failed alike, the message does not say which of them is at its place.
+        alike = [each for each in standing if each.attempt.status == said] or standing
+        if len({identity(each.described.subject) for each in alike}) == 1:
+            add_places(alike[-1].where, message.where)
         return None
     if observed.latest and _is_named(observed.latest.subject, subject):
         return _as_latest(message, observed.latest, observed)

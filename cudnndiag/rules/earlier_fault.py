@@ -3,6 +3,7 @@
 from cudnndiag.core.evidence import PYTORCH_ENGINE_SEARCH
 from cudnndiag.core.finding import Finding, Fix
 from cudnndiag.core.status import is_kind
+from cudnndiag.core.where import Where
 from cudnndiag.core.words import plural
 from cudnndiag.logs.observed import Failure, KernelFault, Observed
 
@@ -47,6 +48,8 @@ def take_earlier_fault(observed: Observed) -> Finding | None:
         calls = plural(sum(failure.count for failure in following), "error")
         finding.details.append(f"After that no work can run on the GPU, which explains the {calls} from cuDNN.")
         finding.citing(following[0].attempt)
+        # The line that met the ruined context is not the one that ruined it.
+        finding.where = [Where(rank=place.rank) for each in following for place in each.where if place.rank is not None]
     summary = "run it again so that the error is raised on the line that starts this kernel"
     finding.fixes = [Fix(summary, "CUDA_LAUNCH_BLOCKING=1 cudnndiag run -- python your_program.py", is_next_step=True)]
     return finding

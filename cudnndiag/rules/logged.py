@@ -9,7 +9,8 @@ from cudnndiag.core.finding import Finding, merged
 from cudnndiag.core.registry import operation_of, runnable
 from cudnndiag.core.report import Report
 from cudnndiag.core.status import SUCCESS
-from cudnndiag.core.subjects import Problem
+from cudnndiag.core.subjects import Knobs, Problem
+from cudnndiag.core.where import Where
 from cudnndiag.core.words import listing, plural
 from cudnndiag.logs.observed import Entry, Failure, Observed
 from cudnndiag.rules.attribution import as_run, failures_by_subject, overcome
@@ -60,23 +61,32 @@ def report_of(
 def _with_cuda_errors(findings: list[Finding], observed: Observed) -> list[Finding]:
     details = "CUDA reports faults late, so the kernel may be any that ran before, cuDNN's or not."
     return [
-        Finding("undetermined", f"CUDA reported: {words}", [details], count=count, reported_late=True)
+        Finding(
+            "undetermined",
+            f"CUDA reported: {words}",
+            [details],
+            count=count,
+            where=observed.places.get(words, []),
+            reported_late=True,
+        )
         for words, count in observed.cuda_errors.items()
         if not any(explains(finding, words) for finding in findings)
     ] + findings
 
 
 def _executed(entry: Entry | None) -> list[Attempt]:
-    ways: Counter[tuple[str | None, int | None, str | None]] = Counter()
-    knobs = {}
+    ways: Counter[tuple[str | None, int | None, str | None, Knobs]] = Counter()
     for execution, count in (+entry.executions).items() if entry else ():
-        ways[execution.api, execution.id, execution.version] += count
-        knobs[execution.api, execution.id, execution.version] = execution.knobs
+        ways[execution.api, execution.id, execution.version, execution.knobs] += count
     returned = SUCCESS if entry and entry.confirmed else None
     return [
-        Attempt(api, "ok", number, version, returned, knobs=knobs[api, number, version], logged=True)
-        for (api, number, version), _ in ways.most_common(_MOST_ATTEMPTS)
+        Attempt(api, "ok", number, version, returned, knobs=knobs, logged=True)
+        for (api, number, version, knobs), _ in ways.most_common(_MOST_ATTEMPTS)
     ]
+
+
+def _places(failures: list[Failure]) -> list[Where]:
+    return list(dict.fromkeys(place for failure in failures for place in failure.where))
 
 
 def _judged(
@@ -110,11 +120,14 @@ def _judged(
     case = Case(subject, assumed=assumed, executions=executions, as_logged=as_logged)
     if telling:
         case.attempts, case.verdict = [failure.attempt for failure in telling[:_MOST_ATTEMPTS]], "failed"
+        # Without sizes the failures may be of different layers, and one's place must not pass for another's.
+        case.where = _places(telling) if subject.has_sizes or all(each.where for each in telling) else []
         findings = _of_failure(case, telling, observed)
     else:
         apis = {attempt.api for attempt in executed}
         refused = [failure.attempt for failure in failures if executed and failure.attempt.api not in apis]
         case.attempts, case.verdict = refused + executed, "ok"
+        case.where = list(entry.where) if entry else []
         findings = _of_silence(case, entry, environment)
         if entry and entry.cut_short and not executed and case.verdict == "ok":
             case.verdict = "undetermined"
@@ -140,6 +153,7 @@ def _of_failure(case: Case, telling: list[Failure], observed: Observed) -> list[
         for finding in diagnose(subject, observed.environment):
             if finding.severity == "error":
                 finding.count = sum(failure.count for failure in failures)
+                finding.where = _places(failures) if apart else []
                 if all(each.searching and not each.from_message for each in failures) and _may_have_gone_on(
                     finding, failures, observed
                 ):

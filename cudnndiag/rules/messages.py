@@ -8,7 +8,7 @@ from cudnndiag.core.finding import Finding, Fix
 from cudnndiag.core.resources import table
 from cudnndiag.core.words import listing
 from cudnndiag.logs.loader import loader_statement
-from cudnndiag.logs.observed import Observed, Statement
+from cudnndiag.logs.observed import Observed, Statement, add_places
 
 
 def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
@@ -24,15 +24,18 @@ def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
             continue
         if statement.name in once:
             once[statement.name].count += observed.statements[statement]
+            add_places(once[statement.name].where, observed.places.get(statement, ()))
         elif first_of_topic.setdefault(entry.get("topic", statement.name), statement.name) == statement.name:
             findings.append(finding_of(statement, 1 if entry.get("if_failed") else observed.statements[statement]))
+            findings[-1].where = list(observed.places.get(statement, ()))
             explained |= entry.get("explains", False)
             if entry.get("once"):
                 once[statement.name] = findings[-1]
     if explained and unexplained:
         findings[0].cite_as(unexplained[0])
+        findings[0].where = findings[0].where or [place for each in unexplained for place in each.places]
         others = [each for each in others if not any(each is other for other in unexplained)]
-    return findings + list(_recoveries(observed)) + others
+    return findings + list(_recoveries(observed)) + others + _nan_loss(observed)
 
 
 def finding_of(statement: Statement, count: int = 1) -> Finding:
@@ -42,8 +45,19 @@ def finding_of(statement: Statement, count: int = 1) -> Finding:
         with suppress(KeyError):
             finding.details.append(detail.format(**values))
     finding.status, finding.call = values.get("status"), values.get("call")
-    finding.fixes, finding.count = [Fix(**fix) for fix in entry.get("fixes", ())], count
+    finding.count = count
+    for fix in entry.get("fixes", ()):
+        with suppress(KeyError):
+            words = {name: fix[name].format(**values) for name in ("summary", "pytorch") if name in fix}
+            finding.fixes.append(Fix(**fix | words))
     return finding
+
+
+def _nan_loss(observed: Observed) -> list[Finding]:
+    if observed.nan_loss is None:
+        return []
+    details = [observed.nan_loss, "A log holds no values, so it cannot show whether cuDNN is the cause."]
+    return [Finding("nan-loss", "the program printed a loss or a gradient that is NaN or infinite", details, "warning")]
 
 
 def loader_failure(text: str) -> Finding | None:

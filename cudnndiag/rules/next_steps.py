@@ -10,6 +10,10 @@ _RUN = "cudnndiag run -- python your_program.py"
 
 def add_next_steps(report: Report) -> None:
     for finding in report.findings:
+        if finding.code == "nan-loss":
+            verified = (report.command or _RUN).replace(" run ", " run --verify ", 1)
+            _add(finding, "check cuDNN's results on the program's own tensors, and find the first NaN", verified)
+            continue
         if (
             any(fix.command or not finding.cases for fix in finding.fixes)
             or finding.severity == "note"

@@ -1,11 +1,12 @@
 """Runs the user's program so that it hardly notices: input, output, signals and the exit code pass through."""
 
 import errno
+import mmap
 import os
-import select
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,13 +14,13 @@ from pathlib import Path
 
 from cudnndiag.core.errors import InputError
 from cudnndiag.driver.scratch import unusable
+from cudnndiag.watch import tee
 
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _NO_PROGRAM = (errno.EACCES, errno.ENOEXEC)
 _WITNESS_SECONDS = 0.1
 _WINDOW_SIZE_BYTES = 8
-_PIECE = 1 << 16
 _LAST_WORDS_SECONDS = 1.0
+_SECONDS_TO_READ, _SECONDS_AFTER_A_SIGNAL = 5.0, 1.0
 
 
 def _channel(destination: int) -> tuple[int, int]:
@@ -36,46 +37,48 @@ def _channel(destination: int) -> tuple[int, int]:
     return ours, theirs
 
 
-class _Tee(threading.Thread):
+class _Tee:
     def __init__(self, source: int, destination: int, spool: Path) -> None:
-        super().__init__(daemon=True)
-        self.source, self.destination = source, destination
+        self._worker: subprocess.Popen[bytes] | threading.Thread
         try:
-            self._spool = spool.open("wb")
+            with spool.open("wb") as kept, tempfile.TemporaryFile(dir=spool.parent, prefix=".", buffering=0) as shared:
+                shared.write(bytes(tee.STATE_BYTES))
+                self._state = mmap.mmap(shared.fileno(), tee.STATE_BYTES)
+                self._start(source, destination, kept.fileno(), shared.fileno())
         except OSError as error:
             raise unusable(error) from None
-        self.writing = False
-        self.spool_error: OSError | None = None
-        self.destination_error: OSError | None = None
 
-    def run(self) -> None:
-        # An error is a terminal's way to end, or a reader that has gone. Closing passes the latter on to the program.
-        with suppress(OSError), self._spool, open(self.source, "rb", buffering=0) as source:
-            while data := source.read(_PIECE):
-                self.writing = True
-                self._keep(data)
-                self._pass_on(data)
-                self.writing = False
-        self.writing = False
+    def _start(self, source: int, destination: int, spool: int, state: int) -> None:
+        if sys.platform == "win32":  # where a child cannot be handed further descriptors
+            arguments = source, destination, os.dup(spool), self._state
+            self._worker = threading.Thread(target=tee.copy, args=arguments, daemon=True)
+            self._worker.start()
+            return
+        self._worker = subprocess.Popen(
+            [sys.executable, "-I", "-S", tee.__file__, str(spool), str(state)],
+            stdin=source,
+            stdout=destination,
+            stderr=subprocess.DEVNULL,
+            pass_fds=(spool, state),
+            start_new_session=True,
+        )
+        os.close(source)
 
-    def _keep(self, data: bytes) -> None:
-        try:
-            self._spool.write(data)
-            self._spool.flush()
-        except OSError as error:  # a full disk must not stop the program's output
-            self.spool_error = error
+    def error(self, which: int) -> OSError | None:
+        return OSError(number, os.strerror(number)) if (number := self._state[which]) else None
 
-    def _pass_on(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self.destination, data) :]
-            except BlockingIOError:
-                select.select([], [self.destination], [])
-            except BrokenPipeError:
-                raise
-            except OSError as error:  # on its own, the program would not be killed for this
-                self.destination_error = error
-                return
+    def drain(self) -> None:
+        """A process that was left behind may hold the pipe open for ever; a slow reader of ours is waited for."""
+        while not self._ends_within(_LAST_WORDS_SECONDS) and self._state[tee.WRITING]:
+            pass
+
+    def _ends_within(self, seconds: float) -> bool:
+        if isinstance(self._worker, threading.Thread):
+            self._worker.join(seconds)
+            return not self._worker.is_alive()
+        with suppress(subprocess.TimeoutExpired):
+            self._worker.wait(seconds)
+        return self._worker.returncode is not None
 
 
 class Program:
@@ -83,6 +86,7 @@ class Program:
         """What it prints is also written to output.1 and output.2 in `folder`."""
         self._tees, ends = [], []
         self._folder = folder
+        self._was_signalled = False
         # One channel where both lead to the same place, or their lines would change order.
         shared = os.path.sameopenfile(output_to, 2)
         for number, destination in [(1, output_to), (2, 2)][: 1 if shared else 2]:
@@ -96,9 +100,8 @@ class Program:
             hint = " Name its interpreter, as in `-- python train.py`." if error.errno in _NO_PROGRAM else ""
             raise InputError(f"{words[0]} cannot be run: {error.strerror}.{hint}") from None
         finally:
-            for tee, end in zip(self._tees, ends, strict=True):
+            for end in ends:
                 os.close(end)
-                tee.start()
 
     @property
     def pid(self) -> int:
@@ -107,12 +110,17 @@ class Program:
     @property
     def spool_error(self) -> OSError | None:
         """Why some of its output is missing from the folder."""
-        return next((tee.spool_error for tee in self._tees if tee.spool_error), None)
+        return next(filter(None, (each.error(tee.SPOOL_ERROR) for each in self._tees)), None)
 
     @property
     def destination_error(self) -> OSError | None:
         """Why some of its output did not reach the user."""
-        return next((tee.destination_error for tee in self._tees if tee.destination_error), None)
+        return next(filter(None, (each.error(tee.DESTINATION_ERROR) for each in self._tees)), None)
+
+    @property
+    def seconds_to_read(self) -> float:
+        """How long its user will wait, once it has ended, for the rest of its log and output to be read."""
+        return _SECONDS_AFTER_A_SIGNAL if self._was_signalled else _SECONDS_TO_READ
 
     def finished(self, seconds: float = 0) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -122,14 +130,8 @@ class Program:
     def wait(self) -> int:
         """Its exit code, or minus the signal that ended it."""
         code = self._process.wait()
-        for tee in self._tees:
-            # A process that it left behind may hold the pipe open for ever; a slow reader of ours is waited for.
-            tee.join(_LAST_WORDS_SECONDS)
-            while tee.is_alive() and tee.writing:
-                tee.join(_LAST_WORDS_SECONDS)
-            if tee.is_alive():  # without a reader, that process would die of its next write
-                with suppress(OSError):
-                    subprocess.Popen(["cat"], stdin=tee.source, stdout=tee.destination, stderr=subprocess.DEVNULL)
+        for each in self._tees:
+            each.drain()
         return code
 
     @contextmanager
@@ -137,10 +139,11 @@ class Program:
         witness = _Witness(self._folder)
 
         def forward(number: int, frame: object) -> None:
+            self._was_signalled = True
             if not witness.saw(number):
                 self._process.send_signal(number)
 
-        numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+        numbers = [getattr(signal, name) for name in tee.SIGNALS if hasattr(signal, name)]
         previous = {number: signal.signal(number, forward) for number in numbers}
         try:
             yield

@@ -4,7 +4,9 @@ The program writes to ordinary files and never waits for us. If it gets too far 
 """
 
 import ctypes
+import math
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +21,7 @@ MOST_BACKLOG = 128 << 20  # for each file
 _RELEASE_STEP = 4 << 20
 _LEAST_RELEASE = 1 << 14  # what an idle process's file may keep
 _KEPT_ON_DROP = 8 << 20  # the newest part is where a failure would be
+_KEPT_AT_THE_END = 1 << 19  # is read however late it is
 _PUNCH_HOLE_KEEP_SIZE = 0x03
 
 
@@ -69,9 +72,7 @@ class Spool:
         # Opened for each step, since a launcher can start more processes than we may have open files.
         with self._path.open("r+b", buffering=0) as file:
             if size - self._read > MOST_BACKLOG:
-                self._observed.lose("The program logged faster than it could be read, so parts were skipped.")
-                self._read = size - min(_KEPT_ON_DROP, MOST_BACKLOG // 2)
-                self._feed(b"\n\n")
+                self._skip_to(size - min(_KEPT_ON_DROP, MOST_BACKLOG // 2))
             file.seek(self._read)
             data = file.read(CHUNK)
             self._read += len(data)
@@ -79,6 +80,11 @@ class Spool:
             if not data or self._read - self._released >= _RELEASE_STEP:
                 self._release(file)
         return bool(data)
+
+    def _skip_to(self, position: int) -> None:
+        self._observed.lose("The program logged faster than it could be read, so parts were skipped.")
+        self._read = position
+        self._feed(b"\n\n")
 
     def _release(self, file: BinaryIO) -> None:
         note_loss(self._observed, write_error(self._path.parent))  # before we make room, and so hide a full disk
@@ -115,7 +121,8 @@ class Spool:
         except OSError as error:
             self.copy_error, self._copy = error, None
 
-    def finish(self, of_cudnn: bool = False, size_limit: int | None = None) -> None:
+    def finish(self, of_cudnn: bool = False, size_limit: int | None = None, deadline: float = math.inf) -> None:
+        """Past the deadline, on the monotonic clock, only the end is read, which is where a failure would be."""
         # Only up to the present end, since a process that the program left behind may write on.
         try:
             end = self._path.stat().st_size
@@ -123,7 +130,9 @@ class Spool:
             note_loss(self._observed, error)
             end = self._read
         while self._read < end and self.advance():
-            pass
+            # The user asked for the copy, so that is worth the wait.
+            if time.monotonic() > deadline and end - self._read > _KEPT_AT_THE_END and not self._copy:
+                self._skip_to(end - _KEPT_AT_THE_END)
         if size_limit is not None and end >= size_limit:
             self._observed.lose("The log was cut off at the limit on a file's size, which `ulimit -f` sets.")
         elif of_cudnn and self._ends_in_a_line:

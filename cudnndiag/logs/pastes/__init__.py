@@ -3,20 +3,23 @@
 import re
 
 from cudnndiag.logs.loader import loader_statement
-from cudnndiag.logs.observed import Observed
-from cudnndiag.logs.pastes import alarms, cuda, known, loaded, statuses, versions
+from cudnndiag.logs.observed import Observed, nowhere
+from cudnndiag.logs.pastes import alarms, cuda, known, loaded, losses, memory, statuses, versions
+from cudnndiag.logs.pastes.places import Places
+from cudnndiag.logs.ranks import Ranks
 from cudnndiag.logs.reader import readers
 from cudnndiag.logs.signs import has_cudnn_sign, has_sign
 
-_BATCH = 1 << 19
+_BATCH = 1 << 18
+_MOST_HELD = 1 << 19  # reading this much takes about a second, in which `run` cannot end
 _QUIET = 1 << 13  # this much text without a sign ends a message
 
 
 class PasteReader:
     """Holds text only while a message may be going on, since a program's output can run to gigabytes."""
 
-    def __init__(self, observed: Observed) -> None:
-        self._observed = observed
+    def __init__(self, observed: Observed, ranks: Ranks) -> None:
+        self._observed, self._ranks = observed, ranks
         self._held = ""
 
     def read(self, text: str) -> None:
@@ -24,8 +27,10 @@ class PasteReader:
         if len(self._held) < _BATCH:
             return
         cut = self._held.rfind("\n", 0, len(self._held) - _QUIET) + 1
-        if has_cudnn_sign(self._held[cut - _QUIET :]) and len(self._held) < 8 * _BATCH:
-            return
+        if has_cudnn_sign(self._held[cut - _QUIET :]):
+            if len(self._held) < _MOST_HELD:
+                return
+            cut = _before_a_message(self._held, cut)
         batch, self._held = self._held[:cut], self._held[cut:]
         self._parse(batch)
 
@@ -37,14 +42,19 @@ class PasteReader:
         if not has_sign(text):
             return
         alarms.read(text, self._observed)
+        losses.read(text, self._observed)
         if not has_cudnn_sign(text):
             return
         if statement := loader_statement(re.sub(r"\s+", " ", text)):
             self._observed.state(statement.name, **dict(statement.values))
         of_operations = [read for reader in reversed(readers()) for read in reader.formats]
-        for read in (versions.read, loaded.read, known.read, *of_operations, statuses.read, cuda.read):
-            pieces, position = [], 0
-            for start, end in sorted(read(text, self._observed)):
-                pieces.append(text[position : max(start, position)])
-                position = max(end, position)
-            text = "\n".join([*pieces, text[position:]])
+        self._observed.places_of = places = Places(text, self._ranks)
+        for read in (versions.read, loaded.read, known.read, *of_operations, statuses.read, memory.read, cuda.read):
+            places.remove(read(places.text, self._observed))
+        self._observed.places_of = nowhere
+
+
+def _before_a_message(text: str, cut: int) -> int:
+    """Where a text that is full of signs is best cut, at or before that line."""
+    starts = (text.rfind(start, cut - _BATCH // 2, cut) + 1 for start in ("\nTraceback (most", "\nRuntimeError: "))
+    return next(filter(None, starts), cut)

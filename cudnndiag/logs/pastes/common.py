@@ -66,14 +66,17 @@ def report_failure(
     number: int | None = None,
     knobs: Knobs = (),
     outcome: Outcome | None = None,
-) -> None:
+    span: Span | None = None,
+) -> Failure:
+    """`span` is the message's own in the text. Without it the excerpt is looked for, to find the message's place."""
     outcome = outcome or ("crashed" if is_kind(status, "EXECUTION_FAILED") else "refused")
     trace = shorten(excerpt.strip(), 4000)
     version = observed.environment.cudnn_version
     attempt = Attempt(
         api, outcome, number, version, status, call, reason, knobs=knobs, trace=trace, logged=True, pasted=True
     )
-    observed.fail(Failure(described, attempt, from_message=True, moment=observed.moment))
+    where = observed.places_of(span or excerpt)
+    return observed.fail(Failure(described, attempt, from_message=True, moment=observed.moment, where=where))
 
 
 def report_harmless(

@@ -3,14 +3,10 @@
 import re
 
 from cudnndiag.logs.limits import MOST_FAILURES
-from cudnndiag.logs.observed import KernelFault, Observed
+from cudnndiag.logs.observed import KernelFault, Observed, add_places
 from cudnndiag.logs.pastes.common import pattern
 from cudnndiag.logs.reader import Span
 
-_OUT_OF_MEMORY = pattern(
-    r"(?:CUDA (?:error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating)"
-    r"(?:(?:\. Tried| while trying) to allocate ([\d.]{1,15} ?\w{1,5}))?"
-)
 _FAULT = pattern(
     r"CUDA error: (?!out of memory)([a-zA-Z][\w\x20-]{5,80})"
     r"|(CUDA_ERROR_(?:ILLEGAL|LAUNCH|MISALIGNED|HARDWARE|ASSERT|ECC)\w{0,30})"
@@ -27,11 +23,11 @@ _LONGEST_SIGNATURE = 2000
 
 
 def read(text: str, observed: Observed) -> list[Span]:
-    for match in _OUT_OF_MEMORY.finditer(text):
-        observed.state("out-of-memory", **({"size": " ".join(match[1].split())} if match[1] else {}))
     for match in _FAULT.finditer(text):
         if len(observed.cuda_errors) < MOST_FAILURES:
-            observed.cuda_errors[(match[1] or match[2]).strip()] += 1
+            words = (match[1] or match[2]).strip()
+            observed.cuda_errors[words] += 1
+            add_places(observed.places.setdefault(words, []), observed.places_of(match.span()))
     if observed.kernel_fault in (None, KernelFault()):
         observed.kernel_fault = _kernel_fault(text) or observed.kernel_fault
     return []

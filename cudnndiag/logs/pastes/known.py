@@ -18,7 +18,6 @@ def _patterns() -> dict[str, re.Pattern[str]]:
 def read(text: str, observed: Observed) -> Iterator[Span]:
     for name, known in _patterns().items():
         for match in known.finditer(text):
-            observed.state(
-                name, **{field: " ".join(value.split()) for field, value in match.groupdict().items() if value}
-            )
+            values = {field: " ".join(value.split()) for field, value in match.groupdict().items() if value}
+            observed.state(name, match.span(), **values)
             yield match.span()

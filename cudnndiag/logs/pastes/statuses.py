@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from cudnndiag.core.reasons import frames
-from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.observed import Described, Failure, Observed, add_places
 from cudnndiag.logs.pastes.common import around, report_failure, statuses_in
 from cudnndiag.logs.reader import Mention, Span, subject_near
 
@@ -15,16 +15,22 @@ _REACH = 400  # of one message, within which a repeated status is the same failu
 
 
 def read(text: str, observed: Observed) -> Iterator[Span]:
-    last: tuple[str, int] | None = None
+    last: tuple[str, int, Failure] | None = None
     for status, span in statuses_in(text):
         if last is not None and last[0] == status and span[0] - last[1] < _REACH:
+            ranks = {None, *(place.rank for place in last[2].where)}
+            add_places(last[2].where, (place for place in observed.places_of(span) if place.rank not in ranks))
             continue
-        last = status, span[1]
         # What stands before the status is a logger's, and may name the host.
         excerpt = around(text, span, 0, 1000).partition("\n")[0]
         line = around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2] + excerpt
         before, after = around(text, span, _LONGEST_TRACEBACK, 0), around(text, span, 0, 600)
         call, frame = _CALL.search(line) or _CALL_BELOW.search(after), next(iter(frames(line)), None)
         described = Described(subject_near(Mention(call and call[1], line, before, after)))
-        report_failure(observed, described, status, excerpt, call=call and call[1], reason=frame and frame.reason)
+        name, reason = call and call[1], frame and frame.reason
+        last = (
+            status,
+            span[1],
+            report_failure(observed, described, status, excerpt, call=name, reason=reason, span=span),
+        )
         yield span

@@ -56,7 +56,9 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         said = match[1] or match[2]
         excerpt = text[match.start() : line_end]
         reason = said and f"cudnn-frontend reports {said}"
-        report_failure(observed, described, first_status(excerpt), excerpt, reason=reason, api="graph")
+        report_failure(
+            observed, described, first_status(excerpt), excerpt, reason=reason, api="graph", span=match.span()
+        )
         if following:
             failed.add(end := following.start())
         yield match.start(), line_end

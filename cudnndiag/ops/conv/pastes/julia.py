@@ -36,7 +36,6 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
                 dilation=dilation,
                 pass_=fragment.pass_,
             )
-        report_failure(
-            observed, Described(fragment), first_status(error[0]), stack[:1500], call=call and call[1], api="legacy"
-        )
+        status, name = first_status(error[0]), call and call[1]
+        report_failure(observed, Described(fragment), status, stack[:1500], call=name, api="legacy", span=error.span())
         yield error.span()

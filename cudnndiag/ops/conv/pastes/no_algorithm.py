@@ -16,5 +16,6 @@ _NO_ALGORITHM = pattern(
 def read(text: str, observed: Observed) -> list[Span]:
     for match in _NO_ALGORITHM.finditer(text):
         described = Described(Fragment(pass_=pass_near(match[0])))
-        report_failure(observed, described, None, match[0], call=ALGORITHM_SEARCH, reason=" ".join(match[0].split()))
+        reason = " ".join(match[0].split())
+        report_failure(observed, described, None, match[0], call=ALGORITHM_SEARCH, reason=reason, span=match.span())
     return []

@@ -14,6 +14,7 @@ from cudnndiag.logs.pastes.common import LIST, around, first_status, pattern, re
 from cudnndiag.logs.reader import Span
 from cudnndiag.ops.conv.assemble import Seen, assemble
 from cudnndiag.ops.conv.conv import Conv, Fragment
+from cudnndiag.ops.conv.pastes import pytorch_checks
 from cudnndiag.ops.conv.pastes.hints import pass_near
 
 # A dump's parts, in their order. Any end may be cut off.
@@ -40,10 +41,6 @@ _NO_ENGINE = pattern(
     r"|no valid convolution algorithms available in CuDNN"
 )
 _PLAN_FAILED = pattern(r"Plan failed with an? (?:cudnnException|CuDNNError|OutOfMemoryError)[^\n]{0,600}")
-_CHANNELS = pattern(
-    rf"Given (?:groups|(transposed))=(\d{{1,9}}), weight of size {LIST}, expected input ?{LIST} to have \d+ channels"
-)
-_TYPES = pattern(r"Input type \(([\w.:]{1,40})\) and (weight|bias) type \(([\w.:]{1,40})\) should be the same")
 
 
 def read(text: str, observed: Observed) -> Iterator[Span]:
@@ -51,14 +48,14 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         described = Described(Fragment(pass_=pass_near(around(text, match.span(), 0, 200))))
         report_harmless(observed, "pytorch-plan-failed", described, first_status(match[0]))
         yield match.span()
+    yield from pytorch_checks.read(text, observed)
     for start, end in _dumps(text):
-        _dump(text[start:end], text[max(0, start - 600) : start], observed)
+        _dump(text, (start, end), observed)
         yield start, end
     for match in _NO_ENGINE.finditer(text):
         traceback = around(text, match.span(), 600, 0)
         described = Described(Fragment(pass_=_pass_of(traceback)))
-        report_failure(observed, described, None, match[0], call=PYTORCH_ENGINE_SEARCH)
-    _other_errors(text, observed)
+        report_failure(observed, described, None, match[0], call=PYTORCH_ENGINE_SEARCH, span=match.span())
 
 
 def _pass_of(traceback: str) -> str | None:
@@ -110,7 +107,8 @@ def _from_script(dump: str) -> tuple[dict[str, Seen], dict[str, Any]]:
     return tensors, {"pad": pad, "stride": stride, "dilation": dilation, "groups": groups}
 
 
-def _dump(dump: str, traceback: str, observed: Observed) -> None:
+def _dump(text: str, span: Span, observed: Observed) -> None:
+    dump, traceback = text[span[0] : span[1]], text[max(0, span[0] - 600) : span[0]]
     tensors, settings = _from_script(dump)
     tensors |= _descriptors(dump)
     axes = next((len(tensor.shape) - 2 for tensor in tensors.values() if tensor.shape), 0)
@@ -139,16 +137,4 @@ def _dump(dump: str, traceback: str, observed: Observed) -> None:
     described = assemble(x, tensors.get("weight", Seen()), tensors.get("output"), **settings, pass_=pass_)
     if isinstance(described.subject, Conv):
         described = described._replace(subject=described.subject.through("legacy", number))
-    report_failure(observed, described, first_status(dump), dump, api="legacy", number=number)
-
-
-def _other_errors(text: str, observed: Observed) -> None:
-    for match in _TYPES.finditer(text):
-        observed.state("pytorch-mixed-types", input=match[1], role=match[2], other=match[3])
-    for match in _CHANNELS.finditer(text):
-        w, x = numbers(match[3]), numbers(match[4])
-        if w and x and len(w) > 1 and len(x) > 1:
-            expected = w[0] if match[1] else w[1] * int(match[2])
-            observed.state(
-                "pytorch-channels", channels=str(x[1]), expected=str(expected), x=str(list(x)), w=str(list(w))
-            )
+    report_failure(observed, described, first_status(dump), dump, api="legacy", number=number, span=span)

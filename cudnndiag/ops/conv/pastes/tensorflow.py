@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from cudnndiag.core.dtypes import dtype_named
 from cudnndiag.core.tensor import Shape
 from cudnndiag.logs.numbers import numbers
-from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.observed import Described, Observed, add_places
 from cudnndiag.logs.pastes.common import around, first_status, pattern, report_failure, report_harmless
 from cudnndiag.logs.reader import Span
 from cudnndiag.ops.conv.assemble import Seen, assemble
@@ -36,21 +36,29 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         if status := first_status(line + match[0]):
             shape = numbers(f"{match[1]} {match[2]} {match[3].replace('%d', '')}")
             layout = {"BatchDepthYX": "nchw", "BatchYXDepth": "nhwc"}.get(match[4])
-            report_failure(observed, Described(Fragment(x=shape, layout=layout)), status, match[0], api="legacy")
+            report_failure(
+                observed, Described(Fragment(x=shape, layout=layout)), status, match[0], api="legacy", span=match.span()
+            )
             yield match.start() - len(line), match.end()
     for match in _LAUNCH.finditer(text):
         excerpt = around(text, match.span(), 0, 800)
-        report_failure(observed, _launched(match, excerpt), None, excerpt)
+        report_failure(observed, _launched(match, excerpt), None, excerpt, span=match.span())
     follow_ups = list(_NO_ALGORITHM.finditer(text))
     node = Described(Fragment(pass_=pass_near(around(text, follow_ups[0].span(), 0, 500)) if follow_ups else None))
+    # TensorFlow logs the error first, and names the node only when it raises it.
+    raised = [place for match in follow_ups for place in observed.places_of(match.span())]
     handles = list(_HANDLE.finditer(text))
     for match in handles:
-        report_failure(observed, node, first_status(match[0]), match[0], call="cudnnCreate", outcome="refused")
-        yield match.span()
+        status, span = first_status(match[0]), match.span()
+        failure = report_failure(observed, node, status, match[0], call="cudnnCreate", outcome="refused", span=span)
+        add_places(failure.where, raised)
+        yield span
     # These only follow from a failed handle or a library's error, where the text shows one.
     explained = handles or observed.states_an_error
     if follow_ups and not explained and not first_status(text):
-        report_failure(observed, node, None, follow_ups[0][0], reason=" ".join(follow_ups[0][0].split()))
+        words = follow_ups[0][0]
+        failure = report_failure(observed, node, None, words, reason=" ".join(words.split()), span=follow_ups[0].span())
+        add_places(failure.where, raised)
     if _REGISTERED_TWICE.search(text):
         report_harmless(observed, "registered-twice")
 

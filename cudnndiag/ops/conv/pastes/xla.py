@@ -9,7 +9,7 @@ from cudnndiag.core.evidence import Outcome
 from cudnndiag.core.subjects import Knobs
 from cudnndiag.core.tensor import Shape
 from cudnndiag.logs.numbers import numbers
-from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.observed import Described, Observed, add_places
 from cudnndiag.logs.pastes.common import around, first_status, knobs_in, pattern, report_failure, report_harmless
 from cudnndiag.logs.reader import Span
 from cudnndiag.ops.conv.assemble import Seen, assemble
@@ -47,6 +47,7 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
     calls = list(_CALL.finditer(text)) if "custom-call" in text else []
     defined = {match[1]: match.groups()[1:] for match in _DEFINITION.finditer(text)} if calls else {}
     failed: dict[Described, list[str]] = {}
+    spans: dict[Described, list[Span]] = {}
     start, mismatched = 0, False
     for call, following in zip(calls, [*calls[1:], None], strict=False):
         # The message comes before the instruction that it quotes, and the engines' errors after it.
@@ -67,23 +68,25 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
                 (before[sign.start() :] if sign else "") + text[call.start() : line_end],
                 reason=reason,
                 outcome="wrong",
+                span=call.span(),
             )
         elif sign := _FAILED.search(before):
             errors = list(re.finditer(r"Profiling failure[^\n]*(?:\n[^\n]*status[^\n]*)?", text[call.end() : limit]))
             end = call.end() + errors[-1].end() if errors else min(line_end, limit)
             failed.setdefault(described, []).append(before[sign.start() :] + text[call.start() : end])
+            spans.setdefault(described, []).append(call.span())
             yield call.start(), end
         elif message := next((name for known, name in _HARMLESS.items() if known.search(before)), None):
             report_harmless(observed, message, described)
         else:
-            observed.entry(described)
+            add_places(observed.entry(described).where, observed.places_of(call.span()))
     if not mismatched and (sign := _MISMATCH.search(text)) and not _OF_CUBLAS.search(text):
         reason = "XLA found that two algorithms gave different results, which does not say which is wrong"
         report_failure(
             observed, Described(Fragment()), None, around(text, sign.span(), 0, 400), reason=reason, outcome="wrong"
         )
     for described, excerpts in failed.items():
-        _failure(observed, described, max(excerpts, key=len))
+        _failure(observed, described, max(excerpts, key=len), spans[described])
 
 
 def _end_of_line(text: str, position: int) -> int:
@@ -91,7 +94,7 @@ def _end_of_line(text: str, position: int) -> int:
     return end if end >= 0 else len(text)
 
 
-def _failure(observed: Observed, described: Described, excerpt: str) -> None:
+def _failure(observed: Observed, described: Described, excerpt: str, spans: list[Span]) -> None:
     engines = {(match[1], match[2]) for match in _ENGINE.finditer(excerpt)}
     number: int | None = None
     knobs: Knobs = ()
@@ -103,7 +106,10 @@ def _failure(observed: Observed, described: Described, excerpt: str) -> None:
     outcome: Outcome | None = "wrong" if "out-of-bounds write" in excerpt else None
     status = first_status(excerpt)
     api = "graph" if engines else None
-    report_failure(observed, described, status, excerpt, api=api, number=number, knobs=knobs, outcome=outcome)
+    failure = report_failure(
+        observed, described, status, excerpt, api=api, number=number, knobs=knobs, outcome=outcome, span=spans[0]
+    )
+    add_places(failure.where, (place for span in spans[1:] for place in observed.places_of(span)))
 
 
 def _tensor(array: tuple[str | None, ...] | None, labels: str, leading: str) -> Seen:

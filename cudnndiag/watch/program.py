@@ -20,7 +20,7 @@ _NO_PROGRAM = (errno.EACCES, errno.ENOEXEC)
 _WITNESS_SECONDS = 0.1
 _WINDOW_SIZE_BYTES = 8
 _LAST_WORDS_SECONDS = 1.0
-_SECONDS_TO_READ, _SECONDS_AFTER_A_SIGNAL = 5.0, 1.0
+_SECONDS_TO_READ, _SECONDS_AFTER_A_SIGNAL = 5.0, 0.5
 
 
 def _channel(destination: int) -> tuple[int, int]:

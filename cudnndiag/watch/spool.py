@@ -21,7 +21,7 @@ MOST_BACKLOG = 128 << 20  # for each file
 _RELEASE_STEP = 4 << 20
 _LEAST_RELEASE = 1 << 14  # what an idle process's file may keep
 _KEPT_ON_DROP = 8 << 20  # the newest part is where a failure would be
-_KEPT_AT_THE_END = 1 << 19  # is read however late it is
+_KEPT_AT_THE_END = 1 << 18  # is read however late it is
 _PUNCH_HOLE_KEEP_SIZE = 0x03
 
 
@@ -129,10 +129,12 @@ class Spool:
         except OSError as error:
             note_loss(self._observed, error)
             end = self._read
-        while self._read < end and self.advance():
+        while self._read < end:
             # The user asked for the copy, so that is worth the wait.
             if time.monotonic() > deadline and end - self._read > _KEPT_AT_THE_END and not self._copy:
                 self._skip_to(end - _KEPT_AT_THE_END)
+            if not self.advance():
+                break
         if size_limit is not None and end >= size_limit:
             self._observed.lose("The log was cut off at the limit on a file's size, which `ulimit -f` sets.")
         elif of_cudnn and self._ends_in_a_line:

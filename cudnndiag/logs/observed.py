@@ -10,8 +10,8 @@ from cudnndiag.core.evidence import Attempt, Environment
 from cudnndiag.core.registry import operation_of
 from cudnndiag.core.resources import table
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
-from cudnndiag.logs.hook_notes import Hooked
 from cudnndiag.core.where import Where
+from cudnndiag.logs.hook_notes import Hooked
 from cudnndiag.logs.limits import MOST_FAILURES, MOST_OPERATIONS
 
 _MOST_GAPS = 20

@@ -44,6 +44,7 @@ def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
 )
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--replay", is_flag=True, help="Replay and verify every operation, not only those that failed.")
+@click.option("--all", "every", is_flag=True, help="Replay with every engine that autotuning could pick.")
 @click.option("--verify", is_flag=True, help="Check cuDNN's results on the program's own tensors (PyTorch).")
 @click.option(
     "--save-tensors",
@@ -90,7 +91,8 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     if watched.output_error:
         lost = output.complain(f"the program's output could not be passed on: {watched.output_error.strerror}.")
     try:
-        report = output.guarded(lambda progress: diagnose_watched(watched, settings, flags["replay"], progress))
+        replays = flags["replay"] or flags["every"]
+        report = output.guarded(lambda progress: diagnose_watched(watched, settings, replays, progress, flags["every"]))
         lost = log.write_suite(report, flags["emit_suite"]) or lost
         code = output.deliver(report, flags)
     except InputError as error:

@@ -134,6 +134,8 @@ def _report_of_program(watched: Watched) -> Report:
     if watched.code:
         how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
         ending = f"the program {how}"
+    if observed.hooked.verifying and observed.hooked.pytorch:
+        observed.nan_loss = None  # its advice is to use --verify
     known = [] if watched.code else forgive_messages(observed)
     known += [finding for files in watched.mappings.by_process.values() for finding in mixed_installations(files)]
     report = report_of(observed, of_program=True, ending=ending, known=known)
@@ -144,7 +146,9 @@ def _report_of_program(watched: Watched) -> Report:
     return report
 
 
-def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, progress: Progress) -> Report:
+def diagnose_watched(
+    watched: Watched, settings: Settings, replay_all: bool, progress: Progress, every: bool = False
+) -> Report:
     if watched.fault:
         raise watched.fault
     report = _report_of_program(watched)
@@ -160,7 +164,7 @@ def diagnose_watched(watched: Watched, settings: Settings, replay_all: bool, pro
     if to_replay or report.verdict == "failed":
         with Session(_its_settings(watched, settings)) as session:
             if to_replay:
-                replay(report, session, progress, only_failing=not replay_all)
+                replay(report, session, progress, only_failing=not replay_all, every=every)
             leading, report.findings = report.findings[:1], blamed(report.findings, session, of_program=True)
             if report.verdict == "failed" and report.findings[:1] != leading:
                 report.summary = report.findings[0].message

@@ -155,6 +155,8 @@ def _replay_one(report: Report, logged: Case, session: Session, prover: Prover, 
 def _supersede(report: Report, logged: Finding, live: Finding, case: Case) -> None:
     """The live finding has fixes that were tried; the logged one has the user's own evidence."""
     live.count, live.where = logged.count, logged.where
+    if any(attempt.logged and attempt.check for attempt in case.attempts):  # compared on the program's own tensors
+        live.message, live.details = logged.message, list(dict.fromkeys(logged.details + live.details))
     if logged.status:
         live.status, live.call, live.reason = logged.status, logged.call, logged.reason or live.reason
     live.trace = logged.trace or live.trace

@@ -81,6 +81,7 @@ save_errata = click.option(
     "--save-errata", type=click.Path(dir_okay=False), help="Write the rules that make PyTorch skip a faulty engine."
 )
 every = click.option("--all", "every", is_flag=True, help="Try every legacy algorithm and every offered engine.")
+speed = click.option("--speed", is_flag=True, help="Time what a framework would use, and look for something faster.")
 
 
 def machine(several: bool = False, target: bool = True, replay_only: bool = False) -> Callable[[Command], Command]:

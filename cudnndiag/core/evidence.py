@@ -11,6 +11,7 @@ from cudnndiag.core.registry import operation_of
 from cudnndiag.core.released import also_taking
 from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.tensor import Shape
+from cudnndiag.core.timing import Timing
 from cudnndiag.core.where import Where
 from cudnndiag.core.words import listing, plural
 
@@ -164,6 +165,7 @@ class Case:
     seconds: float | None = None
     where: list[Where] = field(default_factory=list)
     as_logged: Problem | None = None  # what a replay runs, where the subject is only a part or a likeness of it
+    timing: Timing | None = None  # of what a framework would use, under --speed
 
     @property
     def conv(self) -> Any:

@@ -43,6 +43,7 @@ class Fix:
     errata: dict[str, Any] | None = None
     jax: str | None = None
     is_next_step: bool = False  # it finds out more, and mends nothing
+    speedup: float | None = None  # the measured time before it, divided by the time after
 
 
 @also_taking("convolutions", lambda positions: {"positions": {"convolutions": positions}})

@@ -33,6 +33,8 @@ class _Run(TypedDict):
 
 class Run(_Run, total=False):
     skip: list[int | None]  # what an earlier worker has settled before it died
+    samples: int  # time each attempt up to so often, and do not check its values
+    survey_seconds: float  # with `every` and `samples`: take each set of knobs too, and start none after this time
 
 
 class Question(TypedDict):
@@ -78,6 +80,8 @@ class Measured(TypedDict, total=False):
     unchecked: str | None
     lacks_kernels: bool
     time_ms: float
+    times_ms: list[float]
+    rank: int  # in a survey: how many the heuristics put before it
     trace: str
 
 

@@ -169,6 +169,10 @@ class RunnableOperation(Operation[S], Generic[S, P]):
         """The fix that names a right engine, with how to keep a framework from the wrong one."""
         return fix
 
+    def timed_part(self, problem: P) -> P:
+        """The problem without what frameworks do with kernels of their own."""
+        return problem
+
     def pinning(self, problem: P, attempt: Attempt) -> str:
         """How a caller of cuDNN chooses this engine."""
         return f"take the heuristics' result whose CUDNN_ATTR_ENGINE_GLOBAL_INDEX is {attempt.id}"

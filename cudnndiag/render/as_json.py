@@ -57,6 +57,7 @@ def _case(case: Case) -> dict[str, Any]:
         **operation_of(case.subject).to_json(case.subject, case.assumed),
         "where": [place._asdict() for place in case.where],
         "executions": case.executions,
+        "timing": case.timing and case.timing.to_json(),
         "command": case.command,
         "attempts": [_attempt(attempt) for attempt in case.attempts],
         "minimized": case.minimized,

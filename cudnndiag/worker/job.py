@@ -9,14 +9,14 @@ from cudnndiag.core.evidence import ENGINE_SEARCH, Shortage
 from cudnndiag.core.messages import Event, Measured, RawOutcome, Run
 from cudnndiag.core.registry import part_of
 from cudnndiag.core.status import SUCCESS, is_kind
-from cudnndiag.worker.buffers import GUARD, Buffer
-from cudnndiag.worker.launches import Device, DeviceError, OutOfMemoryError, Scan
+from cudnndiag.worker.buffers import Buffer
+from cudnndiag.worker.launches import Device, DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
 from cudnndiag.worker.plan import Offer
+from cudnndiag.worker.stopwatch import Stopwatch, time_once
 from cudnndiag.worker.task import Bench, Machine, Step, Task
 
 _TIMED_RUNS = 3
-_OCCUPYING_SCANS = 8
 
 
 class RuinedError(Exception):
@@ -43,6 +43,8 @@ class Job:
         self._problem = self._task.problem
         self._settled = set(request.get("skip", ()))
         self._bench: Bench | None = None
+        samples = request.get("samples")
+        self._stopwatch = Stopwatch(samples, request.get("survey_seconds")) if samples else None
 
     def run(self) -> None:
         with self._cleanup, suppress(_NothingFitsError):
@@ -87,16 +89,15 @@ class Job:
                 raise _ShortageError(Shortage("tensors", self._problem.bytes, machine.memory))
             if self._request["api"] == "legacy" or machine.described is None:
                 return {"outcome": "accepted"}
-        elif not resumed:
+        elif not resumed and not self._stopwatch:
             for step in self._task.steps():
                 if self._attempt({"step": step.name}, partial(self._take, machine.gpu, step)) != "ran":
                     return None
         tried = False
-        for offer in self._in_order(planner.offers(every)):
-            if offer.id in self._settled:
-                continue
+        for offer, more in self._to_try(planner.offers(every)):
             tried = True
             identity: Measured = {"id": offer.id, "knobs": offer.knobs, "notes": offer.notes}
+            identity |= more
             ran = self._attempt(identity, partial(self._try, offer)) in ("ran", "built")
             # Where PyTorch would go on to the next engine, others would not, so both are tried.
             if ran and not every and not self._task.is_blocked(offer):
@@ -105,6 +106,13 @@ class Job:
         if tried or resumed:
             return None
         return {"outcome": "refused", "call": ENGINE_SEARCH, "reason": machine.cudnn.last_error(), "no_engine": True}
+
+    def _to_try(self, offers: Iterator[Offer]) -> Iterator[tuple[Offer, Measured]]:
+        if self._stopwatch and self._stopwatch.surveys:
+            skipped = self._request.get("skip", ())
+            usable = (offer for offer in offers if offer.id not in skipped and not self._task.is_last_resort(offer))
+            return ((offer, {"rank": rank}) for rank, offer in self._stopwatch.survey(usable))
+        return ((offer, {}) for offer in self._in_order(offers) if offer.id not in self._settled)
 
     def _in_order(self, offers: Iterator[Offer]) -> Iterator[Offer]:
         last = []
@@ -168,6 +176,8 @@ class Job:
         if bench.kernels and bench.kernels.missing:
             result["lacks_kernels"] = True
         bench.arm(workspace)
+        if self._stopwatch:
+            return result | {"times_ms": self._stopwatch.sample(partial(time_once, gpu, bench, workspace, execute))}
         gpu.timed(execute)
         if not bench.unchecked:
             check, checksum = bench.inspect(workspace, notes)
@@ -182,15 +192,5 @@ class Job:
                 return result  # further runs could damage the inputs unseen
         if self._request["timed"]:
             with self._machine.cudnn.unlogged():
-                result["time_ms"] = min(_time(gpu, bench, workspace, execute) for _ in range(_TIMED_RUNS))
+                result["time_ms"] = min(time_once(gpu, bench, workspace, execute) for _ in range(_TIMED_RUNS))
         return result
-
-
-def _time(gpu: Device, bench: Bench, workspace: Buffer, execute: Callable[[], None]) -> float:
-    """The device first gets a fraction of a millisecond of other work, so that the host's time is left out."""
-    if bench.kernels and not bench.kernels.missing:
-        # The guard zone is whole, or the check would have ended this attempt, so the scan reports nothing.
-        scan = Scan(workspace.base, workspace.base, 0, GUARD, workspace.poison, 0)
-        for _ in range(_OCCUPYING_SCANS):
-            bench.kernels.launch("scan_poison", 1, scan)
-    return gpu.timed(execute)

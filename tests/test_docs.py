@@ -58,6 +58,30 @@ def test_links_lead_somewhere():
     assert [link for link in links if not link.exists()] == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_to_sections_lead_to_headings():
+    links = [
+        (page.parent / file if file else page, anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)\)", page.read_text())
+    ]
+    assert links
+    assert [(page.name, anchor) for page, anchor in links if anchor not in anchors(page)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+
+
+def test_the_changelog_describes_this_version():
+    assert f"\n## {cudnndiag.__version__} " in (ROOT / "CHANGELOG.md").read_text()
+
+
 def test_ci_runs_the_readmes_test_line():
     (line,) = [line for block in blocks(PAGES[0], "sh") for line in block.splitlines() if "pytest" in line]
     assert line in (ROOT / ".ci/run").read_text()

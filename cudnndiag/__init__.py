@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cudnndiag.ops.attention.attention import Attention
     from cudnndiag.ops.conv.conv import Conv
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Attempt",
     "Attention",

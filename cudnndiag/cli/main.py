@@ -12,7 +12,7 @@ from cudnndiag.core.registry import WITH_COMMANDS
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="cudnndiag")
 def cli() -> None:
-    """Find out why a cuDNN convolution fails or gives wrong numbers, and get a fix that was seen to work.
+    """Find out why cuDNN fails, gives wrong numbers or is slow, and get a fix that was seen to work.
 
     Exit codes: 0 ok, 1 failed, 2 bad usage or input, 3 undetermined.
     """

@@ -207,6 +207,34 @@ def test_a_failure_that_a_settled_log_shows_no_sizes_of(tmp_path):
 
 
 @models
+@pytest.mark.parametrize(
+    ("settling", "last"),
+    [
+        ("net(x).sum().backward()", "net(torch.randn(2, 8, 11, 11))"),
+        ("net(x)", "net(x)"),
+        ("net(x).sum().backward()", "net(x.requires_grad_())"),
+    ],
+)
+def test_a_new_backward_pass_is_seen_after_settling(tmp_path, settling, last):
+    program = written(
+        tmp_path,
+        f"""
+        net, x = nn.Sequential(nn.Conv2d(8, 16, 3)), torch.randn(2, 8, 9, 9)
+        for step in range(100):
+            {settling}
+        def failing(*arguments):
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("convolution_backward", failing, "CPU")
+        {last}.sum().backward()
+        """,
+    )
+    finding = under_run(program)[1].findings[0]
+    assert (finding.code, finding.places[0].module) == ("execution-fault", "0")
+    assert finding.cases[0].subject.pass_ != "fwd"
+
+
+@models
 def test_a_fault_in_the_hook_costs_only_the_names(tmp_path):
     program = written(
         tmp_path,

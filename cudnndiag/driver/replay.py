@@ -130,6 +130,8 @@ def _replay_one(report: Report, logged: Case, session: Session, prover: Prover, 
     found: list[Finding] = []
     if standing != "could not be verified here" and fails_here and (session.on_gpu or logged.verdict != "ok"):
         found = [each for each in merged(findings_of(live, session.environment)) if each.severity == "error"]
+        # --all runs the logged engine once more, and its finding may then differ in the details alone.
+        found = list({(each.code, each.message): each for each in reversed(found)}.values())[::-1]
         prover.prove(found)
         logged.verdict = "failed"
     elif logged.verdict == "ok" and any(case.verdict != "ok" for case in live):

@@ -17,7 +17,7 @@ from typing import Any
 
 from .log_level import LogLevel
 from .notes import Notes
-from .operators import BATCH_NORM, BATCH_NORM_BACKWARD, OPERATORS, Arguments, Operator
+from .operators import BATCH_NORM, BATCH_NORM_BACKWARD, CONVOLUTION_BACKWARD, OPERATORS, Arguments, Operator
 from .places import Place, Places
 from .sites import Call, Sites
 
@@ -45,7 +45,7 @@ class Hook:
         self._places = Places(torch)
         self._sites = Sites(notes)
         self._keys: dict[str, set[Hashable]] = {}
-        self._learning, self._broken, self._on_gpu = True, False, False
+        self._learning, self._broken, self._on_gpu, self._saw_backward = True, False, False, False
         self._known = self._quiet = self._raised = 0
         self._forward_threads: set[int] = set()
         self._verifier = None
@@ -54,7 +54,13 @@ class Hook:
 
             self._verifier = Verifier(torch, notes, settings["save_tensors"])
         self._library = self._register(*OPERATORS, *([BATCH_NORM_BACKWARD] if self._verifier else []))
-        self._of_batch_norm = self._register(BATCH_NORM)
+        self._while_learning: dict[Operator, Any] = {}
+        self._register_for_learning()
+
+    def _register_for_learning(self) -> None:
+        for operator in (BATCH_NORM, CONVOLUTION_BACKWARD):
+            if operator not in self._while_learning:
+                self._while_learning[operator] = self._register(operator)
 
     def _register(self, *operators: Operator) -> Any:
         library = self._torch.library.Library("aten", "IMPL")
@@ -67,7 +73,7 @@ class Hook:
     def _kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, ours = overload._handle.redispatch_boxed, self._torch._C.DispatchKey.BackendSelect
         plain, key_of, keys = self._torch.Tensor, operator.key, self._keys.setdefault(operator.name, set())
-        always = self._verifier is not None
+        always, with_gradients = self._verifier is not None, self._torch.is_grad_enabled
 
         def describe(arguments: tuple[Any, ...], keywords: Arguments) -> Call:
             named = {each.name: each.default_value for each in overload._schema.arguments}
@@ -79,9 +85,9 @@ class Hook:
             try:
                 # A tensor that a compiler traces has no values, and even to ask for its sizes could leave a guard.
                 real = not self._broken and (type(arguments[0]) is plain or not arguments[0]._python_dispatch)
-                if real and (key_of(arguments) not in keys or self._learning or always):
+                if real and ((key := (key_of(arguments), with_gradients())) not in keys or self._learning or always):
                     call = describe(arguments, keywords)
-                    self._learn(call, keys, key_of(arguments), arguments[0].is_cuda)
+                    self._learn(call, keys, key, arguments[0].is_cuda)
             except Exception as error:
                 self._give_up(error)
             try:
@@ -113,10 +119,13 @@ class Hook:
                 keys.clear()
             keys.add(key)
             self._known, self._quiet = min(self._known + 1, _MOST_KEYS // 20), 0
+            self._saw_backward = False
             self._switch(True, call)
             return
         self._quiet += 1
-        if self._quiet > 2 * self._known + _LEAST_QUIET_CALLS and call.operator is not BATCH_NORM:
+        self._saw_backward |= call.operator is CONVOLUTION_BACKWARD
+        is_quiet = self._quiet > 2 * self._known + _LEAST_QUIET_CALLS
+        if is_quiet and not call.operator.backward and call.operator is not BATCH_NORM:
             self._switch(False, call)
 
     def _switch(self, learning: bool, call: Call) -> None:
@@ -131,12 +140,15 @@ class Hook:
         alone = self._forward_threads == {threading.get_ident()} or (
             call.operator.backward and len(self._forward_threads) == 1
         )
-        if alone and not self._verifier and call.operator is not BATCH_NORM:
-            if learning:
-                self._of_batch_norm = self._of_batch_norm or self._register(BATCH_NORM)
-            elif self._of_batch_norm:
-                self._of_batch_norm._destroy()
-                self._of_batch_norm = None
+        if not alone or self._verifier or call.operator in self._while_learning:
+            return
+        if learning:
+            self._register_for_learning()
+            return
+        # A program that has run many forward passes may still have their backward passes ahead of it.
+        for operator in [BATCH_NORM, CONVOLUTION_BACKWARD] if self._saw_backward else [BATCH_NORM]:
+            if library := self._while_learning.pop(operator, None):
+                library._destroy()
 
     def _note_raised(self, call: Call, error: Exception) -> None:
         """The first few, and after those ever fewer, since a program may catch an error in every step."""

@@ -25,7 +25,8 @@ def _type(tensor: Any) -> str:
 
 def _conv_key(a: tuple[Any, ...]) -> Hashable:
     x, w = a[0], a[1]
-    return x.shape, x.stride(), x.dtype, w.shape, w.stride(), w.dtype, *a[3], *a[4], *a[5], a[6], *a[7], *a[8:]
+    tensors = x.shape, x.stride(), x.dtype, x.requires_grad, w.shape, w.stride(), w.dtype, w.requires_grad
+    return tensors, *a[3], *a[4], *a[5], a[6], *a[7], *a[8:]
 
 
 def _conv_backward_key(a: tuple[Any, ...]) -> Hashable:
@@ -88,7 +89,6 @@ def _first_key(a: tuple[Any, ...]) -> Hashable:
 _BATCH_NORM = _call("batch-norm", "input")
 OPERATORS = (
     Operator("_convolution", "conv", False, _conv_key, _conv, "convolution"),
-    Operator("convolution_backward", "conv", True, _conv_backward_key, _conv, "convolution"),
     Operator("_scaled_dot_product_cudnn_attention", "attention", False, _any_key, _attention, "attention"),
     Operator("_scaled_dot_product_cudnn_attention_backward", "attention", True, _any_key, _attention, "attention"),
     Operator("_cudnn_rnn", "calls", False, _first_key, _call("rnn")),
@@ -96,6 +96,8 @@ OPERATORS = (
     Operator("_cudnn_ctc_loss", "calls", False, _first_key, _call("ctc")),
     Operator("cudnn_grid_sampler", "calls", False, _first_key, _call("grid-sample")),
 )
-# There are as many of these as of convolutions, so they are left out once a program has settled.
+# These are many and costly to see, so they are left out once a program has settled. A new backward pass follows a new
+# forward pass, which brings them back.
+CONVOLUTION_BACKWARD = Operator("convolution_backward", "conv", True, _conv_backward_key, _conv, "convolution")
 BATCH_NORM = Operator("cudnn_batch_norm", "calls", False, _any_key, _BATCH_NORM, "batch_norm")
 BATCH_NORM_BACKWARD = Operator("cudnn_batch_norm_backward", "calls", True, _first_key, _BATCH_NORM, "batch_norm")

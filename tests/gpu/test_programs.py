@@ -27,10 +27,14 @@ PROGRAMS = {
     """,
     "ranks": """
         torch.distributed.init_process_group("gloo")
-        net = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).cuda().eval()
+        class Attend(nn.Module):
+            def forward(self, x):
+                with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
+                    return F.scaled_dot_product_attention(x, x, x)
+        net = nn.Sequential(nn.Conv2d(1, 1, 1), Attend()).cuda().half()
         for step in range(300):
             batch = 70000 if step == 299 and torch.distributed.get_rank() == 1 else 2
-            net(torch.randn(batch, 4, 2, 2, device="cuda"))
+            net(torch.randn(batch, 1, 16, 16, device="cuda").half()).sum().backward()
     """,
     "late": """
         net = nn.Sequential(nn.Conv2d(8, 8, 3)).cuda()

@@ -27,8 +27,18 @@ WAY_OUT = Fix(
 )
 _FIRST_THAT_WE_BUILD_FOR = (9,)
 _SMOKE = {"shape": "2,4,128,64", "dtype": "f16", "pass": "fwd"}
+
+
+def _is_unmasked_backward(attention: Attention) -> bool:
+    return attention.pass_ == "bwd" and attention.mask == "none" and not attention.window and not attention.padded
+
+
 _KNOWN_FAULTS: dict[str, Callable[[Attention], bool]] = {
     "bias-of-one-query": lambda each: each.pass_ == "bwd" and each.bias is not None and each.bias[2] == 1 < each.length,
+    "half-a-block-of-keys": lambda each: (
+        _is_unmasked_backward(each) and each.kv_length % 128 == 64 and not each.deterministic
+    ),
+    "one-query": lambda each: _is_unmasked_backward(each) and each.length == 1 and each.kv_length % 128 == 0,
 }
 
 

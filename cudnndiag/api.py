@@ -19,6 +19,7 @@ from cudnndiag.core.report import Progress, Report, no_progress
 from cudnndiag.core.resources import table
 from cudnndiag.core.settings import Settings, as_list, words_of
 from cudnndiag.core.subjects import Problem
+from cudnndiag.core.words import shell_path
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import describe
 
@@ -75,14 +76,14 @@ def diagnose(
             sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
             # All this is loaded now, while the children start.
             from cudnndiag.driver.compare import side_by_side
-            from cudnndiag.driver.examine import examine
+            from cudnndiag.driver.examine import each_in_turn, examine
 
             table("known_faults")
             operation_of(passes[0])
             import_module("cudnndiag.render.as_text")
-            reports = [examine(session, passes, every, log, session is not sessions[0]) for session in sessions]
+            reports = each_in_turn(sessions, lambda each: examine(each, passes, every, log, each is not sessions[0]))
             report = side_by_side(reports)
-            if minimize:
+            if minimize and not report.interrupted:
                 from cudnndiag.driver.minimize import add_smallest
 
                 add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
@@ -122,7 +123,7 @@ def diagnose_log(
         report = report_of(
             read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress)
         )
-        if replay or every:
+        if (replay or every) and not report.interrupted:
             from cudnndiag.driver.replay import replay as run_again
             from cudnndiag.driver.session import Session
 
@@ -130,6 +131,9 @@ def diagnose_log(
                 run_again(report, session, progress, every=every)
                 session.save_trace(log)
         add_next_steps(report)
+        if paths:
+            replayed = ["--all" if every else "--replay", *words_of([settings])] if replay or every else []
+            report.command = " ".join(["cudnndiag log", *map(shell_path, map(fspath, paths)), *replayed])
         return report
 
     return with_saved_log(save_log if replay or every else None, chain(paths, inputs_of_settings([settings])), work)
@@ -155,7 +159,7 @@ def check(
 
     from cudnndiag.commands.checking import check_suite
     from cudnndiag.core.suite import Suite, layers_in_memory, load_suite
-    from cudnndiag.core.words import commas, shell_path
+    from cudnndiag.core.words import commas
     from cudnndiag.models.inputs import files_of, is_onnx, onnx_suite, read_shapes
 
     path = fspath(suite) if isinstance(suite, str | PathLike) else None

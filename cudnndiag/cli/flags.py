@@ -71,6 +71,7 @@ report = _together(
     click.option(
         "--format", type=click.Choice(["text", "markdown", "json", "junit"]), default="text", help="Default: text."
     ),
+    click.option("--verbose", "-v", is_flag=True, help="Show every finding, fix and layer, and the loaded files."),
     click.option("--output", type=click.Path(dir_okay=False), help="Write the report to this file."),
     click.option(
         "--fail-on", type=click.Choice(["error", "warning"]), default="error", help="What exits 1. Default: error."

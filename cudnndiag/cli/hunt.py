@@ -1,6 +1,7 @@
 """`cudnndiag hunt`."""
 
 import os
+import shlex
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,19 @@ def _write_suite(report: "Report", flags: shared.Flags) -> int:
     return 0
 
 
+def _command(suite: str | None, options: shared.Flags, flags: shared.Flags) -> str:
+    from cudnndiag.core.settings import words_of
+    from cudnndiag.core.words import shell_path
+
+    words = [*map(shell_path, filter(None, [suite])), f"--budget {flags['budget']:g} --seed {flags['seed']}"]
+    words += [f"--{name} {flags[name]}" for name in ("cases", "jobs") if flags[name]]
+    words += [f"--operation {flags['operation']}"] * (flags["operation"] != WITH_COMMANDS[0])
+    for name, given in options.items():
+        values = given if isinstance(given, tuple) else [given]
+        words += [f"--{name}" if value is True else f"--{name} {shlex.quote(value)}" for value in values]
+    return " ".join(["cudnndiag hunt", *words, *words_of(shared.all_settings(flags))])
+
+
 @click.command("hunt", short_help="Search for layers that cuDNN gets wrong.")
 @click.argument("suite", required=False, type=click.Path(dir_okay=False))
 @click.option("--budget", type=shared.Seconds(), default=60.0, help="The time to search and shrink. Default: 60.")
@@ -72,7 +86,6 @@ def command(suite: str | None, **flags: Any) -> int:
     """
     from cudnndiag.commands.hunt import hunt
     from cudnndiag.core.options import read_options
-    from cudnndiag.core.settings import words_of
     from cudnndiag.core.suite import load_suite
 
     output.check_destinations(flags, [suite])
@@ -96,14 +109,7 @@ def command(suite: str | None, **flags: Any) -> int:
             flags["operation"],
         )
     )
-    if not suite and not options:
-        report.command = " ".join(
-            [
-                f"cudnndiag hunt --budget {flags['budget']:g} --seed {flags['seed']}",
-                *[f"--operation {flags['operation']}"] * (flags["operation"] != WITH_COMMANDS[0]),
-                *words_of([settings]),
-            ]
-        )
+    report.command = _command(suite, options, flags)
     unsaved = _write_suite(report, flags)
     code = output.deliver(report, flags)
     return unsaved or code

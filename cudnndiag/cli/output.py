@@ -139,23 +139,23 @@ def deliver(report: "Report", flags: Flags, text_stream: TextIO | None = None) -
     """Returns the exit code."""
     unsaved = _save_errata(report, flags["save_errata"]) if flags.get("save_errata") else 0
     if flags["output"] not in (None, "-"):
-        write_file(flags["output"], report.render(flags["format"], flags["fail_on"]))
+        write_file(flags["output"], report.render(flags["format"], flags["fail_on"], verbose=flags["verbose"]))
         remark(report.render("text").partition("\n")[0])
     else:
         with printing(text_stream or sys.stdout) as stream:
             if flags["format"] == "text":
-                show(report, stream)
+                show(report, stream, flags["verbose"])
             else:
                 stream.write(report.render(flags["format"], flags["fail_on"]))
     return INTERRUPTED if report.interrupted else unsaved or report.exit_code(flags["fail_on"])
 
 
-def show(report: "Report", stream: TextIO) -> None:
+def show(report: "Report", stream: TextIO, verbose: bool) -> None:
     from cudnndiag.render import as_text, lines
     from cudnndiag.render.safe import keeping_case_names
 
     with keeping_case_names(report):
-        lines.show(list(as_text.lines(report)), stream, report.verdict)
+        lines.show(list(as_text.lines(report, verbose)), stream, report.verdict)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from cudnndiag.core.settings import Settings
 from cudnndiag.core.suite import Layer, Suite, suite_text
 from cudnndiag.core.verdict import conclude
 from cudnndiag.driver.compare import side_by_side
+from cudnndiag.driver.examine import each_in_turn
 from cudnndiag.driver.session import Session
 from cudnndiag.rules.baseline import Baseline
 
@@ -41,17 +42,18 @@ def check_suite(
     layers: list[Layer] = []
 
     def work(log: str | None) -> Report:
-        reports: list[Report] = []
         with ExitStack() as cleanup:
             # The children load their libraries while the suite is read.
             sessions = [cleanup.enter_context(Session(each)) for each in settings]
             suite = load(lambda: sessions[0].environment)
             before = Baseline(fspath(baseline)) if baseline is not None else None
-            for session in sessions:
-                if not any(report.interrupted for report in reports):
-                    own = suite.layers if suite else None
-                    reports.append(run_suite(session, own, every, before, progress, trace_all=log is not None))
-                    session.save_trace(log, append=len(reports) > 1)
+
+            def on_one(session: Session) -> Report:
+                own = run_suite(session, suite.layers if suite else None, every, before, progress, log is not None)
+                session.save_trace(log, append=session is not sessions[0])
+                return own
+
+            reports = each_in_turn(sessions, on_one)
         report = side_by_side(reports)
         report.command = command
         if emit_suite is not None:

@@ -10,9 +10,9 @@ from cudnndiag.core.files import replacing
 from cudnndiag.core.finding import Finding, merged
 from cudnndiag.core.registry import WITH_COMMANDS, layer_named
 from cudnndiag.core.report import Report
-from cudnndiag.core.settings import Settings
+from cudnndiag.core.settings import Settings, words_of
 from cudnndiag.core.verdict import conclude
-from cudnndiag.core.words import plural
+from cudnndiag.core.words import listing, plural
 from cudnndiag.driver.examine import report_on
 from cudnndiag.driver.installation import FOLLOW_ONS, Examination
 from cudnndiag.driver.library_loads import loader
@@ -33,6 +33,7 @@ _WHY = {
 
 
 def examine_installation(settings: Settings, thorough: bool, save_device: str | None, save_log: str | None) -> Report:
+    command = " ".join(["cudnndiag doctor", *["--thorough"] * thorough, *words_of([settings])])
     with Session(settings) as session, loader(settings.timeout) as libraries:
         examination = Examination(session, libraries)
         others: list[Survey] = []
@@ -69,12 +70,15 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
             found = findings_of(cases, session.environment)
             return [each for each in found if not examination.errors or each.severity != "error"]
 
-        examination.check("which copy loads", copies)
-        examination.files(thorough)
-        examination.frameworks()
-        examination.check("starting cuDNN", start)
-        if session.copy and not session.failure and (session.on_gpu or settings.target):
-            examination.check("a convolution through each API", smoke)
+        try:
+            examination.check("which copy loads", copies)
+            examination.files(thorough)
+            examination.frameworks()
+            examination.check("starting cuDNN", start)
+            if session.copy and not session.failure and (session.on_gpu or settings.target):
+                examination.check("a convolution through each API", smoke)
+        except KeyboardInterrupt:
+            return _interrupted(session, examination, command)
         environment = replace(session.environment, cudnn_version=examination.inventory.version)
         if not session.on_gpu and not settings.target:
             environment = replace(
@@ -85,11 +89,21 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
         examination.name_holders(examination.findings)
         report = report_on(session, cases, []) if cases else Report("undetermined", "rules", "")
         environment.libraries = session.environment.libraries
-        report.environment = environment
+        report.environment, report.command = environment, command
         session.save_trace(save_log)
         if save_device:
             _save_device(session, save_device, report)
     return _concluded(report, examination, others, session.on_gpu)
+
+
+def _interrupted(session: Session, examination: Examination, command: str) -> Report:
+    finished = listing(str(check["check"]) for check in examination.checks)
+    summary = f"interrupted after checking {finished}" if finished else "interrupted before anything was checked"
+    report = Report("undetermined", "rules", summary, command=command, interrupted=True)
+    report.findings, report.sections = merged(examination.findings), {"checks": examination.checks}
+    if session.started:
+        report.environment = session.environment
+    return conclude(report)
 
 
 def _save_device(session: Session, path: str, report: Report) -> None:

@@ -7,19 +7,22 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.evidence import Environment
 from cudnndiag.core.report import Progress, Report
-from cudnndiag.core.settings import Settings
+from cudnndiag.core.settings import Settings, words_of
 from cudnndiag.core.verdict import conclude
 from cudnndiag.driver.child import logging_variables, signal_name
 from cudnndiag.driver.examine import blamed
 from cudnndiag.driver.replay import replay, replayable
 from cudnndiag.driver.scratch import scratch_folder, unusable, write_error
 from cudnndiag.driver.session import Session
-from cudnndiag.install import locate
+from cudnndiag.install import locate, system
 from cudnndiag.logs.observed import Observed
 from cudnndiag.render.secrets import words_without_secrets
 from cudnndiag.rules.logged import report_of
@@ -42,6 +45,7 @@ _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 @dataclass
 class Watched:
     words: Sequence[str]
+    hooks: bool = True
     code: int = 0  # negative for a signal
     observed: Observed = field(default_factory=Observed)
     mappings: Mappings = field(default_factory=Mappings)
@@ -63,7 +67,7 @@ def _pause(running_for: float) -> float:
 
 
 def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None, hook: HookSettings | None = None) -> Watched:
-    watched = Watched(words)
+    watched = Watched(words, hook is not None)
     watched.observed.hooked.verifying = bool(hook and hook.verify)
     spools: dict[str, Spool] = {}
     with scratch_folder() as folder:
@@ -139,11 +143,27 @@ def _report_of_program(watched: Watched) -> Report:
     known = [] if watched.code else forgive_messages(observed)
     known += [finding for files in watched.mappings.by_process.values() for finding in mixed_installations(files)]
     report = report_of(observed, of_program=True, ending=ending, known=known)
+    report.log_was_seen = False
     if observed.hooked.verifying:
         conclude_verified(report, observed.hooked)
     if ending:
         report.notices.insert(0, f"T{ending[1:]}.")
     return report
+
+
+def _describe_machine(environment: Environment, watched: Watched) -> None:
+    """The program ran here. What it says of itself counts first, since it may have run in a container."""
+    here = Environment()
+    system.describe_machine(here, has_gpu=bool(watched.libraries or environment.sm))
+    environment.driver_release = environment.driver_release or here.driver_release
+    environment.operating_system = environment.operating_system or here.operating_system
+    if pytorch := watched.observed.hooked.pytorch:
+        environment.frameworks["PyTorch"] = pytorch
+    if not environment.frameworks and _PYTHON.fullmatch(Path(watched.words[0]).name):
+        with suppress(InputError):
+            own = shutil.which(watched.words[0]) == sys.executable
+            python = locate.interpreter(None if own else watched.words[0])
+            environment.frameworks = system.installed_frameworks(python.folders)
 
 
 def diagnose_watched(
@@ -153,8 +173,10 @@ def diagnose_watched(
         raise watched.fault
     report = _report_of_program(watched)
     report.environment.libraries = sorted(watched.libraries)
-    flags = ["--verify"] * watched.observed.hooked.verifying
-    report.command = shlex.join(["cudnndiag", "run", *flags, "--", *words_without_secrets(watched.words)])
+    _describe_machine(report.environment, watched)
+    flags = ["--verify"] * watched.observed.hooked.verifying + ["--no-hooks"] * (not watched.hooks)
+    flags += ["--all" if every else "--replay"] * replay_all + words_of([settings])
+    report.command = " ".join(["cudnndiag run", *flags, "--", shlex.join(words_without_secrets(watched.words))])
     if settings.cudnn or settings.python:
         report.notices.append(
             f"{'--cudnn' if settings.cudnn else '--python'} did not change the program's cuDNN: it chooses only the "
@@ -165,7 +187,12 @@ def diagnose_watched(
         with Session(_its_settings(watched, settings)) as session:
             if to_replay:
                 replay(report, session, progress, only_failing=not replay_all, every=every)
-            leading, report.findings = report.findings[:1], blamed(report.findings, session, of_program=True)
+            leading = report.findings[:1]
+            try:
+                if not report.interrupted:
+                    report.findings = blamed(report.findings, session, of_program=True)
+            except KeyboardInterrupt:
+                report.interrupted = True
             if report.verdict == "failed" and report.findings[:1] != leading:
                 report.summary = report.findings[0].message
             conclude(report)

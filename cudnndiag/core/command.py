@@ -10,7 +10,7 @@ from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import commas
 
 # These say where a problem runs, and not what it is.
-_OF_THE_MACHINE = ("cudnn", "python", "target", "device")
+_OF_THE_MACHINE = ("cudnn", "python", "target", "device", "timeout")
 
 
 def layer_key(problem: Problem) -> Problem:

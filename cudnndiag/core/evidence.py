@@ -13,7 +13,7 @@ from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.timing import Timing
 from cudnndiag.core.where import Where
-from cudnndiag.core.words import listing, plural
+from cudnndiag.core.words import listing, plural, shorten
 
 Verdict = Literal["ok", "failed", "undetermined"]
 Outcome = Literal["ok", "predicted", "refused", "wrong", "crashed", "timeout", "skipped"]
@@ -42,6 +42,9 @@ class Environment:
     target: str | None = None
     target_approximate: bool | None = None
     libraries: list[str] = field(default_factory=list)  # as the process's own mappings show them
+    driver_release: str | None = None  # the driver's own version, such as 580.95.05
+    operating_system: str | None = None
+    frameworks: dict[str, str] = field(default_factory=dict)  # their versions, by name
 
 
 class Stray(NamedTuple):
@@ -119,7 +122,7 @@ class Attempt:
     unchecked: str | None = None  # why the values prove nothing
     lacks_kernels: bool = False  # they prove nothing because our own kernels could not be compiled
     shortage: Shortage | None = None
-    trace: str = ""
+    trace: str = field(default="", repr=False)
     logged: bool = False  # seen in a log, not made here
     pasted: bool = False  # seen in a program's message, and not in cuDNN's own log
 
@@ -166,6 +169,12 @@ class Case:
     where: list[Where] = field(default_factory=list)
     as_logged: Problem | None = None  # what a replay runs, where the subject is only a part or a likeness of it
     timing: Timing | None = None  # of what a framework would use, under --speed
+
+    def __repr__(self) -> str:
+        operation = operation_of(self.subject)
+        words = (operation.outline(self.subject, self.assumed), operation.pass_name(self.subject, self.assumed))
+        what = "  ".join(filter(None, (self.name and shorten(self.name, 80), *words)))
+        return f"<Case {self.verdict}: {shorten(what, 200)} ({plural(len(self.attempts), 'attempt')})>"
 
     @property
     def conv(self) -> Any:

@@ -10,6 +10,7 @@ from cudnndiag.core.released import also_taking
 from cudnndiag.core.resources import table
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.where import Where
+from cudnndiag.core.words import shorten
 
 Severity = Literal["error", "warning", "note"]
 Category = Literal[
@@ -67,6 +68,9 @@ class Finding:
     until_replayed: str | None = field(default=None, repr=False)  # the detail that a replay on a GPU answers
     cites_log: bool = field(default=False, repr=False)  # its trace is from cuDNN's own log
     reported_late: bool = field(default=False, repr=False)  # CUDA may have raised it after the call that caused it
+
+    def __repr__(self) -> str:
+        return f"<Finding {self.severity}[{self.code}]: {shorten(self.message, 200)}>"
 
     @property
     def convolutions(self) -> list[int]:

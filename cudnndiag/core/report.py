@@ -10,7 +10,7 @@ from cudnndiag.core.evidence import Case, Environment, Verdict
 from cudnndiag.core.finding import Finding
 from cudnndiag.core.registry import OPERATIONS
 from cudnndiag.core.released import also_taking
-from cudnndiag.core.words import listing, shorten
+from cudnndiag.core.words import listing, plural, shorten
 
 Evidence = Literal["executed", "predicted", "rules", "log"]
 SCHEMA_VERSION = 1
@@ -35,6 +35,12 @@ def tool_fault(what: str, error: BaseException) -> Finding:
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     """Nothing at all establishes nothing."""
     return min(verdicts, key=("failed", "undetermined", "ok").index, default="undetermined")
+
+
+class Aside(str):
+    """A notice that does not qualify the verdict, or only repeats what another says. The short text leaves it out."""
+
+    __slots__ = ()
 
 
 @dataclass
@@ -64,6 +70,8 @@ class Report:
     sections: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # further tables, by title
     basis: Basis = field(default_factory=Basis)
     of_one_layer: bool = False  # the user named the layer, so its findings need not
+    of_a_log: bool = False  # `environment` is what a log or a program's output shows, and not this machine's
+    log_was_seen: bool = False  # the input is a short text, whose lines the user has read
 
     def __post_init__(self) -> None:
         for finding in self.findings:
@@ -95,10 +103,19 @@ class Report:
             return EXIT_CODES["failed"]
         return EXIT_CODES[self.verdict]
 
-    def render(self, format: str = "text", fail_on: str = "error") -> str:
-        """As text, markdown, json or junit."""
+    def __repr__(self) -> str:
+        contents = f"{plural(len(self.findings), 'finding')}, {plural(len(self.cases), 'case')}"
+        return f"<Report {self.verdict}: {shorten(self.summary, 200)} ({contents})>"
+
+    def _repr_markdown_(self) -> str:
+        """What a notebook shows."""
+        return self.render("markdown")
+
+    def render(self, format: str = "text", fail_on: str = "error", *, verbose: bool = False) -> str:
+        """As text, markdown, json or junit. The text is short unless it is `verbose`; the others hold everything."""
         # Looked up by name, so that plain data imports no renderer, and a run imports only the one it needs.
         if format not in FORMATS:
             raise InputError(f"a report's format is {listing(FORMATS, 'or')}, not {format!r}.")
         renderer = import_module(f"cudnndiag.render.as_{format}")
-        return str(renderer.render(self, fail_on) if format == "junit" else renderer.render(self))
+        options: dict[str, dict[str, object]] = {"junit": {"fail_on": fail_on}, "text": {"verbose": verbose}}
+        return str(renderer.render(self, **options.get(format, {})))

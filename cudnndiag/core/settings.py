@@ -37,4 +37,6 @@ def as_list(settings: Settings | Sequence[Settings] | None) -> list[Settings]:
 
 
 def words_of(several: Sequence[Settings]) -> list[str]:
-    return list(dict.fromkeys(word for settings in several for word in settings.words()))
+    """For the command of a whole report, whose verdict the timeout can decide."""
+    timeouts = [f"--timeout {each.timeout:g}" for each in several if each.timeout != DEFAULT_TIMEOUT]
+    return list(dict.fromkeys(word for settings in several for word in settings.words())) + timeouts[:1]

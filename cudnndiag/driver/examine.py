@@ -1,20 +1,21 @@
 """Runs problems in a session, and turns what happened into a report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 
 from cudnndiag.core.evidence import FAULTS, Case
 from cudnndiag.core.finding import Finding, merged
 from cudnndiag.core.registry import layer_named, operation_of, runnable
-from cudnndiag.core.report import Evidence, Report, worst
+from cudnndiag.core.report import Aside, Evidence, Report, worst
 from cudnndiag.core.status import version_tuple
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.verdict import conclude
-from cudnndiag.core.words import listing
+from cudnndiag.core.words import listing, plural
 from cudnndiag.driver.prover import Prover
 from cudnndiag.driver.session import Session
 from cudnndiag.install.mapped import ENGINE_PARTS, engine_parts_in
 from cudnndiag.rules.diagnose import findings_of
+from cudnndiag.rules.fixes import offer_untested
 
 
 def examine(
@@ -24,17 +25,49 @@ def examine(
     save_log: str | PathLike[str] | None = None,
     append: bool = False,
 ) -> Report:
-    if session.failure:
-        cases = [Case(problem) for problem in problems]
-    else:
-        cases = [session.run(problem, every, timed=every, traced=True) for problem in problems]
-    session.save_trace(save_log, append)  # before the trials of fixes, which are not the user's own calls
-    findings = [] if session.failure else blamed(merged(findings_of(cases, session.environment)), session)
-    Prover(session).prove(findings)
+    done: list[Case] = []
+    runs = [] if session.failure else problems
+    try:
+        done.extend(session.run(problem, every, timed=every, traced=True) for problem in runs)
+        session.save_trace(save_log, append)  # before the trials of fixes, which are not the user's own calls
+        findings = [] if session.failure else blamed(merged(findings_of(done, session.environment)), session)
+        Prover(session).prove(findings)
+    except KeyboardInterrupt:
+        return _interrupted(session, problems, done, every)
+    cases = done or [Case(problem) for problem in problems]
     report = report_on(session, cases, findings)
     report.summary = report.summary or summary_of(cases, session.on_gpu)
     report.every_attempt = every
     return report
+
+
+def _interrupted(session: Session, problems: Sequence[Problem], done: list[Case], every: bool) -> Report:
+    session.worker.stop()
+    findings = merged(findings_of(done, session.environment))
+    for finding in findings:
+        if finding.severity != "note":
+            offer_untested(finding, [], session.environment, session.settings.words())
+    report = report_on(session, done + [Case(problem) for problem in problems[len(done) :]], findings)
+    so_far = f": {summary_of(done, session.on_gpu)}" if done else ""
+    report.summary = f"interrupted after {len(done)} of {plural(len(problems), 'pass')}{so_far}"
+    report.interrupted, report.every_attempt = True, every
+    return conclude(report)
+
+
+def each_in_turn(sessions: Sequence[Session], work: Callable[[Session], Report]) -> list[Report]:
+    """After an interrupt, the reports that there are."""
+    reports: list[Report] = []
+    try:
+        for session in sessions:
+            reports.append(work(session))
+            if reports[-1].interrupted:
+                break
+    except KeyboardInterrupt:
+        if not reports:
+            raise
+        reports[-1].interrupted = True
+        conclude(reports[-1])
+    return reports
 
 
 def blamed(findings: list[Finding], session: Session, of_program: bool = False) -> list[Finding]:
@@ -97,9 +130,11 @@ def _without_gpu(session: Session, cases: list[Case]) -> list[str]:
         notices = [
             f"Nothing was executed, and cuDNN {environment.cudnn_version} can only check descriptors without a GPU."
         ]
-    notices += filter(None, own)
+    notices += map(Aside, filter(None, own))
     if "legacy" in ruled:
-        notices.append("The legacy API cannot be asked without a GPU: past its descriptors, rules answer for it.")
+        notices.append(
+            Aside("Without a GPU, the legacy API only checks the descriptors. Our own rules predict the rest.")
+        )
     if session.settings.target is None:
         notices.append("A prediction counts as ok only for a --target that you name, such as --target h100.")
     return notices

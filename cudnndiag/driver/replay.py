@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from cudnndiag.core.evidence import FAULTS, Case, Environment, Standing, Verdict, counted
+from cudnndiag.core.evidence import FAULTS, Case, Standing, Verdict, counted
 from cudnndiag.core.finding import Finding, merged
 from cudnndiag.core.registry import runnable
 from cudnndiag.core.report import Progress, Report, worst
@@ -14,11 +14,6 @@ from cudnndiag.driver.prover import Prover
 from cudnndiag.driver.session import Session
 from cudnndiag.rules.candidates import is_clear
 from cudnndiag.rules.diagnose import findings_of
-
-
-def _place(environment: Environment) -> str:
-    version = f"cuDNN {environment.cudnn_version}" if environment.cudnn_version else "an unknown cuDNN"
-    return f"{version} on {environment.gpu or (f'sm{environment.sm}' if environment.sm else 'an unknown GPU')}"
 
 
 def _problems(logged: Case) -> list[Problem]:
@@ -90,6 +85,10 @@ def replay(
     except KeyboardInterrupt:
         report.interrupted = True
         session.worker.stop()
+        if not session.started:
+            report.notices.append("Nothing was replayed.")
+            conclude(report)
+            return
     here = report_on(session, live, [])
     report.other_environments, report.notices = [here.environment], report.notices + here.notices
     report.findings = merged(report.findings + here.findings)
@@ -105,7 +104,6 @@ def replay(
     results = ", ".join(f"{count:,} {standing}" for standing, count in tally.items())
     errors = [finding.message for finding in report.findings if finding.severity == "error"]
     report.summary = "; ".join([*errors[:1], f"of {counted(chosen)} replayed: {results}"])
-    report.notices.append(f"Logged with {_place(report.environment)}; replayed with {_place(here.environment)}.")
 
 
 def _replay_one(report: Report, logged: Case, session: Session, prover: Prover, every: bool) -> list[Case]:
@@ -125,7 +123,6 @@ def _replay_one(report: Report, logged: Case, session: Session, prover: Prover, 
     live += others
     logged.attempts += [attempt for case in live for attempt in case.attempts]
     own = [finding for finding in report.findings if finding.concerns(logged) and finding.severity == "error"]
-    places = f"logged with {_place(report.environment)}, replayed with {_place(session.environment)}"
     fails_here = any(case.verdict == "failed" for case in live)
     found: list[Finding] = []
     if standing != "could not be verified here" and fails_here and (session.on_gpu or logged.verdict != "ok"):
@@ -138,13 +135,12 @@ def _replay_one(report: Report, logged: Case, session: Session, prover: Prover, 
         logged.verdict = "undetermined"
     for finding in found:
         finding.cases = [logged]
-        finding.details.append(f"{standing.capitalize()}: {places}.")
-        finding.details += [f"Replay: {logged.replay_remark}."] if logged.replay_remark else []
+        finding.details.append(f"Replay: {logged.replay}.")
     for finding in own:
         same = next((each for each in found if each.code == finding.code or finding.category == "undetermined"), None)
         if same and standing != "fails here in another way":
             _supersede(report, finding, same, logged)
-        elif (line := f"{standing.capitalize()}: {places}.") not in finding.details:
+        elif (line := f"Replay: {standing}.") not in finding.details:
             finding.details.append(line)
     report.findings += found
     for finding in report.findings:

@@ -18,7 +18,7 @@ from cudnndiag.core.subjects import Problem
 from cudnndiag.core.target import DEFAULT_TARGET, load_target, target_names
 from cudnndiag.driver.attempts import attempt_of, relevant
 from cudnndiag.driver.worker import Worker
-from cudnndiag.install import locate, parts
+from cudnndiag.install import locate, parts, system
 from cudnndiag.rules import startup
 from cudnndiag.rules.diagnose import verdict_of
 
@@ -75,6 +75,11 @@ class Session:
         return ready
 
     @property
+    def started(self) -> bool:
+        """Whether the child has answered. After an interrupt, one that has not must be asked nothing."""
+        return "_start" in vars(self)
+
+    @property
     def on_gpu(self) -> bool:
         return bool(self._start["facts"].get("real_gpu"))
 
@@ -87,6 +92,8 @@ class Session:
         if not self.on_gpu and environment.gpu:
             target = load_target(self.settings.target or DEFAULT_TARGET)
             environment.target, environment.target_approximate = target.name, target.approximate
+        system.describe_machine(environment, self.on_gpu)
+        environment.frameworks = system.installed_frameworks(self.python.folders)
         return environment
 
     @cached_property

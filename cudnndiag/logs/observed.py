@@ -130,6 +130,7 @@ class Observed:
     recoveries: dict[str, Recovery] = field(default_factory=dict)  # the first of each function
     unloaded: dict[str, None] = field(default_factory=dict)  # what cuDNN said of libraries that it went on without
     notices: dict[str, None] = field(default_factory=dict)
+    interrupted: bool = False
     marks: set[Hashable] = field(default_factory=set)
     latest: Execution | None = None
     last_execution: dict[str | None, int] = field(default_factory=dict)  # its moment, by process

@@ -73,7 +73,17 @@ def read_text(text: str) -> Observed:
 
 
 def read_paths(paths: Sequence[str], progress: Progress = no_progress) -> Observed:
-    observed, found = Observed(), sources(paths)
+    observed = Observed()
+    try:
+        return _read_paths(paths, observed, progress)
+    except KeyboardInterrupt:
+        observed.interrupted = True
+        observed.lose("The rest of the input was not read.")
+        return observed
+
+
+def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress) -> Observed:
+    found = sources(paths)
     sizes = [source.size for source in found]
     total = None if None in sizes else sum(filter(None, sizes))
     done, is_cut_short = 0, False
@@ -82,9 +92,13 @@ def read_paths(paths: Sequence[str], progress: Progress = no_progress) -> Observ
         reader, has_text = Reader(source), False
         for label, chunks in reader.texts():
             stream, has_text = Stream(observed, label), True
-            for text in chunks:
-                stream.feed(text)
-                progress(f"reading {label}", done + reader.position, total)
+            try:
+                for text in chunks:
+                    stream.feed(text)
+                    progress(f"reading {label}", done + reader.position, total)
+            except KeyboardInterrupt:
+                stream.finish()  # it holds the last messages back
+                raise
             stream.finish()
         done += size or 0
         # A process that logged nothing leaves an empty file, which must not spoil the others.

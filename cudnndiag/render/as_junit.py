@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from cudnndiag.core.evidence import Case
 from cudnndiag.core.finding import Finding
 from cudnndiag.core.report import Report
-from cudnndiag.render import as_text
+from cudnndiag.render import text_findings
 from cudnndiag.render.cases import layer_line, pass_name
 from cudnndiag.render.lines import Line, plain
 from cudnndiag.render.safe import keeping_case_names, safe_line
@@ -72,7 +72,7 @@ def _add(
     test.set("time", f"{(case and case.seconds) or 0:.3f}")
     if fail_on == "warning" and any(finding.severity == "warning" for finding in findings):
         verdict = "failed"
-    lines = [line for finding in findings for line in as_text.finding_lines(report, finding)]
+    lines = [line for finding in findings for line in text_findings.in_full(report, finding)]
     text = plain([*lines, *([Line(case.command)] if case and case.command else [])])
     if verdict == "ok":
         ElementTree.SubElement(test, "system-out").text = text

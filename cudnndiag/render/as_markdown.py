@@ -10,8 +10,8 @@ from cudnndiag.core.report import Report
 from cudnndiag.core.where import where_text
 from cudnndiag.core.words import listing, plural, shorten
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, pass_line, pass_name, shown_layers
-from cudnndiag.render.environment import environment_lines
-from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline
+from cudnndiag.render.environment import environment_rows, loaded_files
+from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.safe import keeping_case_names, safe, safe_line
 from cudnndiag.render.tables import Rows, attempt_rows, section_rows
 
@@ -68,11 +68,14 @@ def render(report: Report) -> str:
 def _blocks(report: Report) -> Iterator[tuple[int, str]]:
     """Each with its priority, the lowest number first."""
     yield 0, f"## cudnndiag: {report.verdict}\n\n**Result:** {_prose(report.summary)}"
-    yield from ((0, f"> Note: {_prose(notice)}") for notice in report.notices)
+    yield from ((0, f"> Note: {_prose(notice)}") for notice in [INTERRUPTED] * report.interrupted + report.notices)
+    yield 0, _table(environment_rows(report))
     if report.command:
         yield 0, _fenced(report.command, "sh")
     for position, finding in enumerate(report.findings):
-        yield 1 if position < _MOST_NAMED else 3, _finding(report, finding)
+        block = _finding(report, finding)
+        is_aside = finding.severity == "note" and finding.code in ABOUT_THE_LOG
+        yield 1 if position < _MOST_NAMED else 3, _folded(f"Note: {finding.code}", block) if is_aside else block
     versions = bool(report.other_environments)
     shown, left_out = shown_layers(report, _MOST_LAYERS)
     cases = [case for layer in shown for case in layer]
@@ -80,7 +83,7 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
         rows = [[layer_line(case), pass_name(case), pass_line(case, versions)] for case in cases]
         more = f"\n\n{plural(left_out, 'more layer')} not listed." if left_out else ""
         title = listing(dict.fromkeys(operation_of(case.subject).title for case in cases)).capitalize()
-        yield 2, f"### {title}\n\n" + _table([["layer", "pass", "outcome"], *rows]) + more
+        yield 2, _folded(title, _table([["layer", "pass", "outcome"], *rows]) + more)
     for case in cases:
         if case.minimized and case.command:
             yield 1, "The smallest case that fails in the same way:\n\n" + _fenced(case.command, "sh")
@@ -91,9 +94,8 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
             yield 2, _folded("A program that shows it", _fenced(case.repro, case.repro_language or "text"))
     for title, entries in report.sections.items():
         if entries:
-            yield 2, f"### {title.replace('_', ' ').capitalize()}\n\n{_table(section_rows(entries))}"
-    environments = (report.environment, *report.other_environments)
-    facts = [line for environment in environments for line in environment_lines(environment)]
+            yield 2, _folded(title.replace("_", " ").capitalize(), _table(section_rows(entries)))
+    facts = loaded_files(report)
     facts.append(f"cudnndiag {__version__}, evidence: {report.evidence}")
     yield 0, _folded("Environment", _fenced("\n".join(map(safe_line, facts))))
     for trace in list(dict.fromkeys(finding.trace for finding in report.findings if finding.trace))[:_MOST_TRACES]:

@@ -1,102 +1,109 @@
-"""The report as text: the verdict, the findings, then the operations."""
+"""The report as text. The short form gives the answer and all that qualifies it, and the verbose form the rest."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from cudnndiag.core.finding import Finding
-from cudnndiag.core.report import Report
-from cudnndiag.core.where import where_text
-from cudnndiag.core.words import plural
-from cudnndiag.render.cases import commands, concerned, layer_line, layers, outline, pass_line, pass_name, shown_layers
-from cudnndiag.render.environment import environment_lines
-from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline
-from cudnndiag.render.lines import Line, plain
+from cudnndiag.core.report import Aside, Report
+from cudnndiag.core.words import listing, plural
+from cudnndiag.render import text_cases, text_findings
+from cudnndiag.render.cases import layer_line, outline
+from cudnndiag.render.environment import environments_in_brief, environments_in_full
+from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED
+from cudnndiag.render.lines import STYLES, Line, height, plain, table
 from cudnndiag.render.safe import keeping_case_names
-from cudnndiag.render.tables import Rows, attempt_rows, section_rows
+from cudnndiag.render.tables import section_rows
 
-_STYLES = {
-    "ok": "green",
-    "failed": "red",
-    "undetermined": "yellow",
-    "error": "red",
-    "warning": "yellow",
-    "note": "blue",
-}
-_MOST_LAYERS = 8
+_FIRST_SCREEN = 15  # lines, which hold the cause, the place and the best fix
 _MOST_FINDINGS = 20
-_MOST_NAMED = 3
+_MOST_IN_BRIEF = 4
+_MOST_NOTES = 2
 
 
-def render(report: Report) -> str:
+def render(report: Report, verbose: bool = False) -> str:
     with keeping_case_names(report):
-        return plain(list(lines(report)))
+        return plain(list(lines(report, verbose)))
 
 
-def lines(report: Report) -> Iterator[Line]:
-    yield Line(f": {report.summary}", lead=report.verdict.upper(), style=_STYLES[report.verdict])
+def lines(report: Report, verbose: bool = False) -> Iterator[Line]:
+    opening = [Line(f": {report.summary}", lead=report.verdict.upper(), style=STYLES[report.verdict])]
+    opening += [Line(INTERRUPTED, 2, style="yellow")] * report.interrupted
+    yield from opening
+    yield from _in_full(report) if verbose else _in_brief(report, _FIRST_SCREEN - height(opening))
+
+
+def _in_full(report: Report) -> Iterator[Line]:
     yield from (Line(notice, 2, style="yellow") for notice in report.notices)
-    for environment in (report.environment, *report.other_environments):
-        yield from (Line(text, 2, style="dim") for text in environment_lines(environment))
+    yield from (Line(text, 2, style="dim") for text in environments_in_full(report))
     for finding in report.findings[:_MOST_FINDINGS]:
         yield Line()
-        yield from finding_lines(report, finding)
+        yield from text_findings.in_full(report, finding)
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
         yield from (Line(), Line(f"{plural(more, 'more finding')}: --format json has them all."))
-    yield from _cases(report)
+    yield from text_cases.in_full(report)
     for title, entries in report.sections.items():
         if entries:
             yield from (Line(), Line(lead=title.replace("_", " ")))
             yield from table(section_rows(entries), 2)
 
 
-def finding_lines(report: Report, finding: Finding) -> Iterator[Line]:
-    lead = f"{finding.severity}[{finding.code}]"
-    yield Line(f": {headline(finding)}", lead=lead, style=_STYLES[finding.severity])
-    if place := where_text(finding.places):
-        yield Line(indent=2, lead=place)
-    yield from (Line(detail, 2) for detail in finding.details)
-    if evidence := evidence_line(finding):
-        yield Line(evidence, 2)
-    named = [layer for layer in layers(concerned(report, finding)) if outline(layer[0])]
-    repeated = {fix.command.removesuffix(" --all") for fix in finding.fixes if fix.command}
-    for layer in named[:_MOST_NAMED]:
-        passes = ", ".join(dict.fromkeys(map(pass_name, layer)))
-        yield Line(f"in {layer_line(layer[0])}" + (passes and f" ({passes})"), 2)
-        if finding.severity != "note":
-            yield from (
-                Line(text, 6, style="cyan", verbatim=True)
-                for text in commands(layer)[:_MOST_NAMED]
-                if text not in repeated
-            )
-    if len(named) > _MOST_NAMED:
-        yield Line(f"and in {len(named) - _MOST_NAMED:,} more", 2)
-    for fix in finding.fixes:
-        yield Line(f": {fix.summary}", 2, fix_title(fix), "green" if fix.proof == "executed" else "")
-        if fix.command:
-            yield Line(fix.command, 6, style="cyan", verbatim=True)
-        for label, text in fix_notes(fix):
-            yield Line(f"{label}: {text}", 6, style="dim", verbatim=label != "cuDNN")
+def _in_brief(report: Report, room: int) -> Iterator[Line]:
+    """Trouble comes before the circumstances, so that no number of notices pushes the fix off the screen."""
+    grave = [finding for finding in report.findings if finding.severity != "note"]
+    # Whoever pastes a traceback after which cuDNN went on is asking about that very traceback.
+    unseen = set(ABOUT_THE_LOG) - ({"recovered-error"} if report.log_was_seen and not grave else set())
+    notes = [each for each in report.findings if each.severity == "note" and each.code not in unseen][:_MOST_NOTES]
+    findings = list(_findings(report, grave, notes, room))
+    circumstances = list(_circumstances(report))
+    if report.verdict != "ok" and grave:
+        yield from (*findings, Line(), *(line._replace(indent=0) for line in circumstances))
+    else:
+        yield from (*circumstances, *findings)
+    cases = list(text_cases.in_brief(report))
+    yield from (*cases, Line()) if cases else ()
+    if rest := _rest(report, [*grave[:_MOST_IN_BRIEF], *notes], bool(cases)):
+        yield Line(f"--verbose adds {rest}.", style="dim")
 
 
-def _cases(report: Report) -> Iterator[Line]:
-    shown, left_out = shown_layers(report, _MOST_LAYERS)
-    versions = bool(report.other_environments)
-    for layer in shown:
-        if not outline(layer[0]):
-            continue
-        yield from (Line(), Line(lead=layer_line(layer[0])))
-        for case in layer:
-            yield Line(f"{pass_name(case):6} {pass_line(case, versions)}", 2)
-            if report.every_attempt and not case.minimized and len(case.attempts) > 1:
-                yield from table(attempt_rows(case, versions), 4)
-        if layer[0].minimized or (report.evidence == "log" and not report.findings and len(shown) < _MOST_NAMED):
-            yield from (Line(text, 6, style="cyan", verbatim=True) for text in commands(layer))
-    if left_out and shown:
-        yield from (Line(), Line(f"{plural(left_out, 'more layer')}: --format json has them all, with their commands."))
+def _findings(report: Report, grave: list[Finding], notes: list[Finding], room: int) -> Iterator[Line]:
+    for position, finding in enumerate(grave[:_MOST_IN_BRIEF]):
+        in_detail = position == 0 and (report.verdict != "ok" or finding.category == "speed")
+        if report.verdict != "ok":
+            yield Line()
+        yield from (
+            text_findings.leading(report, finding, room - 1) if in_detail else text_findings.in_brief(report, finding)
+        )
+    if more := Counter(finding.severity for finding in grave[_MOST_IN_BRIEF:]):
+        counts = listing(plural(count, f"more {severity}") for severity, count in more.items())
+        yield from (Line(), Line(lead=f"and {counts}"))
+    if notes and grave and report.verdict != "ok":
+        yield Line()
+    for position, note in enumerate(notes):
+        # Whoever pastes a harmless message wants to know why it is harmless.
+        is_the_answer = position == 0 and not grave and report.log_was_seen
+        yield from text_findings.leading(report, note, room) if is_the_answer else [text_findings.title(note)]
 
 
-def table(rows: Rows, indent: int) -> Iterator[Line]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for number, row in enumerate(rows):
-        text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip()
-        alarming = {"WRONG", "CRASHED", "TIMED OUT"} & set(row)
-        yield Line(text, indent, style="dim" if number == 0 else "red" if alarming else "", verbatim=True)
+def _circumstances(report: Report) -> Iterator[Line]:
+    yield from (Line(notice, 2, style="yellow") for notice in report.notices if not isinstance(notice, Aside))
+    if report.of_one_layer and report.cases and outline(report.cases[0]) and not report.every_attempt:
+        yield Line(layer_line(report.cases[0]), 2, style="dim")
+    yield from (Line(text, 2, style="dim") for text in environments_in_brief(report))
+    for installation in report.sections.get("installations", ()):
+        if installation.get("loads"):
+            yield Line(f"loads from {installation['folder']}", 2, style="dim")
+
+
+def _rest(report: Report, shown: list[Finding], with_cases: bool) -> str:
+    """What the short form leaves out, in a few words."""
+    hidden = len(report.findings) - len(shown)
+    parts = {
+        plural(hidden, "more finding" if shown else "note"): hidden,
+        "the reasons": report.verdict == "ok" and not report.log_was_seen and any(each.details for each in shown),
+        "other fixes": any(finding.fixes[1:] for finding in shown),
+        "each check": report.sections,
+        "each pass": report.cases and not with_cases,
+        "the loaded files": any(each.libraries for each in (report.environment, *report.other_environments)),
+    }
+    named = [words for words, present in parts.items() if present][:3]
+    return listing(named) or ("the details" if shown[1:] or any(each.severity == "note" for each in shown) else "")

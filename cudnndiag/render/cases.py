@@ -84,12 +84,21 @@ def _told(case: Case, word: str, attempts: list[Attempt], alone: bool) -> str:
     return " and ".join(dict.fromkeys(attempt.label(case.subject.pass_) for attempt in named)) + f" {word}"
 
 
+def is_replay(report: Report) -> bool:
+    """Its first environment is the log's, and the other this machine's."""
+    return report.of_a_log and bool(report.other_environments)
+
+
+def compares_versions(report: Report) -> bool:
+    return not report.of_a_log and bool(report.other_environments)
+
+
 def concerned(report: Report, finding: Finding) -> list[Case]:
     """The cases to name under a finding: none where the report has a single layer."""
     return [] if report.of_one_layer else finding.cases
 
 
-def _needs_attention(case: Case) -> bool:
+def needs_attention(case: Case) -> bool:
     if case.expected:
         return bool(case.attempts) and not case.as_expected and not case.in_baseline
     return case.verdict != "ok"
@@ -100,7 +109,7 @@ def shown_layers(report: Report, most: int) -> tuple[list[list[Case]], int]:
     every = layers(report.cases)
     if len(every) <= most:
         return every, 0
-    notable = [layer for layer in every if any(map(_needs_attention, layer))]
+    notable = [layer for layer in every if any(map(needs_attention, layer))]
     notable.sort(key=lambda layer: all(case.verdict != "failed" for case in layer))
     listed = notable[:most] if notable or report.evidence != "log" else every[:most]
     return listed, len(every) - len(listed)

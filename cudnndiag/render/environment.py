@@ -4,25 +4,83 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from cudnndiag.core.evidence import Environment
+from cudnndiag.core.report import Report
+from cudnndiag.render.cases import is_replay
 
 
-def environment_lines(environment: Environment) -> Iterator[str]:
-    parts = []
-    if environment.cudnn_version:
-        built = f" (CUDA {environment.cuda_version} build)" if environment.cuda_version else ""
-        parts.append(f"cuDNN {environment.cudnn_version}{built}")
-    if environment.gpu or environment.sm:
-        sm = f"sm{environment.sm}" if environment.sm else ""
-        gpu = (
-            f"{environment.gpu} ({sm})"
-            if environment.gpu and sm and sm not in environment.gpu
-            else environment.gpu or sm
-        )
-        parts.append(f"target {gpu}" if environment.target else gpu)
-    if environment.driver_version:
-        parts.append(f"driver for CUDA {environment.driver_version}")
-    if parts:
-        yield ", ".join(parts)
+def environments_in_brief(report: Report) -> Iterator[str]:
+    """A replay on the same kind of machine as the log's takes one line."""
+    logged, *others = environments = (report.environment, *report.other_environments)
+    if is_replay(report) and _alike(logged, others[0]):
+        yield f"logged and replayed with {cudnn_and_gpu(others[0])}"
+        return
+    for label, environment in zip(_labels(report), environments, strict=True):
+        if words := cudnn_and_gpu(environment):
+            yield label + words
+
+
+def environments_in_full(report: Report) -> Iterator[str]:
+    yield from environments_in_brief(report)
+    environments = (report.environment, *report.other_environments)
+    systems: dict[str, str] = {}
+    for label, each in zip(_labels(report), environments, strict=True):
+        systems.setdefault(", ".join(filter(None, (_frameworks(each), each.operating_system))), label)
+    yield from (label + system for system, label in systems.items() if system)
+    yield from loaded_files(report)
+
+
+def loaded_files(report: Report) -> list[str]:
+    environments = (report.environment, *report.other_environments)
+    return list(dict.fromkeys(line for environment in environments for line in _loaded_files(environment)))
+
+
+def _alike(logged: Environment, here: Environment) -> bool:
+    same_gpu = logged.sm is not None and logged.sm == here.sm and logged.gpu in (None, here.gpu)
+    return same_gpu and logged.cudnn_version is not None and logged.cudnn_version == here.cudnn_version
+
+
+def _labels(report: Report) -> list[str]:
+    return ["logged with ", "replayed with "] if is_replay(report) else [""] * (1 + len(report.other_environments))
+
+
+def cudnn_and_gpu(environment: Environment) -> str:
+    cudnn, driver = _cudnn(environment), _driver(environment)
+    return ", ".join(filter(None, (cudnn and f"cuDNN {cudnn}", _gpu(environment), driver and f"driver {driver}")))
+
+
+def _cudnn(environment: Environment) -> str:
+    built = f" (CUDA {environment.cuda_version} build)" if environment.cuda_version else ""
+    return environment.cudnn_version + built if environment.cudnn_version else ""
+
+
+def _gpu(environment: Environment) -> str:
+    name, sm = environment.gpu, f"sm{environment.sm}" if environment.sm else ""
+    gpu = f"{name} ({sm})" if name and sm not in name else name or sm
+    return f"target {gpu}" if gpu and environment.target else gpu
+
+
+def _driver(environment: Environment) -> str:
+    serves = f"for CUDA {environment.driver_version}" if environment.driver_version else None
+    return " ".join(filter(None, (environment.driver_release, serves)))
+
+
+def _frameworks(environment: Environment) -> str:
+    return ", ".join(f"{name} {version}" for name, version in environment.frameworks.items())
+
+
+def environment_rows(report: Report) -> list[list[str]]:
+    """A column for each environment. What is not known is said to be so, since a maintainer would ask for it."""
+    environments = (report.environment, *report.other_environments)
+    titles = ["logged with", "replayed with"] if is_replay(report) else ["environment"] * len(environments)
+    columns = [["", "cuDNN", "GPU", "Driver", "System", "Framework"]]
+    for title, each in zip(titles, environments, strict=True):
+        is_logged = report.of_a_log and each is report.environment
+        facts = (_cudnn(each), _gpu(each), _driver(each), each.operating_system, _frameworks(each))
+        columns.append([title, *(fact or ("not in the input" if is_logged else "none found") for fact in facts)])
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _loaded_files(environment: Environment) -> Iterator[str]:
     folders: dict[str, list[str]] = {}
     for file in map(PurePath, environment.libraries):
         folders.setdefault(str(file.parent), []).append(file.name)

@@ -4,6 +4,9 @@ from cudnndiag.core.evidence import ENGINE_SEARCH
 from cudnndiag.core.finding import Finding, Fix
 from cudnndiag.core.words import shorten
 
+INTERRUPTED = "This was interrupted, so the report covers only what was done until then."
+# These notes explain records of cuDNN's log, which hardly anyone reads.
+ABOUT_THE_LOG = ("recovered-error", "engine-search", "gpu-null")
 _PROOFS = {"executed": "ran on this GPU", "predicted": "predicted, not run", "untested": "not tested"}
 
 

@@ -1,9 +1,13 @@
 """Lines for a terminal, or plain for a pipe. The lines are the same; a terminal wraps and colours them."""
 
+import textwrap
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 from cudnndiag.render.safe import safe_line
 
+STYLES = {"ok": "green", "failed": "red", "undetermined": "yellow", "error": "red", "warning": "yellow", "note": "blue"}
+_NARROW_TERMINAL = 80
 _MARKS = {"ok": "\u2714 ", "failed": "\u2718 ", "undetermined": "? "}
 
 
@@ -13,6 +17,26 @@ class Line(NamedTuple):
     lead: str = ""  # printed in bold before the text
     style: str = ""
     verbatim: bool = False  # a command or a table's row, which wrapping would break
+
+
+def height(content: Iterable[Line]) -> int:
+    """The rows that the lines take on a narrow terminal."""
+    rows = 0
+    for line in content:
+        text = line.lead + line.text
+        if line.verbatim:
+            rows += -(-(line.indent + len(text)) // _NARROW_TERMINAL)
+        else:
+            rows += len(textwrap.wrap(text, _NARROW_TERMINAL - line.indent - 2, break_on_hyphens=False)) or 1
+    return rows
+
+
+def table(rows: list[list[str]], indent: int) -> Iterator[Line]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for number, row in enumerate(rows):
+        text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip()
+        alarming = {"WRONG", "CRASHED", "TIMED OUT"} & set(row)
+        yield Line(text, indent, style="dim" if number == 0 else "red" if alarming else "", verbatim=True)
 
 
 def plain(content: list[Line]) -> str:

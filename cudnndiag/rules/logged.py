@@ -208,6 +208,8 @@ def _report(observed: Observed, cases: list[Case], findings: list[Finding]) -> R
     report = Report(
         "undetermined", "log", "", observed.environment, cases, findings, [*observed.gaps, *observed.notices]
     )
+    report.of_a_log, report.log_was_seen = True, observed.records < _FEW_RECORDS
+    report.interrupted = observed.interrupted
     report.notices += hook_notices(observed.hooked)
     if len(observed.versions) > 1:
         report.notices.append(f"The input comes from several versions of cuDNN: {listing(observed.versions)}.")

@@ -4,7 +4,7 @@ import re
 
 from cudnndiag.logs.loader import loader_statement
 from cudnndiag.logs.observed import Observed, nowhere
-from cudnndiag.logs.pastes import alarms, cuda, known, loaded, losses, memory, statuses, versions
+from cudnndiag.logs.pastes import alarms, cuda, known, loaded, losses, memory, statuses, system, versions
 from cudnndiag.logs.pastes.places import Places
 from cudnndiag.logs.ranks import Ranks
 from cudnndiag.logs.reader import readers
@@ -41,6 +41,7 @@ class PasteReader:
     def _parse(self, text: str) -> None:
         if not has_sign(text):
             return
+        system.read(text, self._observed.environment)
         alarms.read(text, self._observed)
         losses.read(text, self._observed)
         if not has_cudnn_sign(text):

@@ -1,0 +1,93 @@
+"""A finding as lines of text, at three lengths."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from cudnndiag.core.evidence import Case
+from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.report import Report
+from cudnndiag.core.where import where_text
+from cudnndiag.core.words import plural, shorten
+from cudnndiag.render.cases import commands, concerned, layer_line, layers, outline, pass_name
+from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline
+from cudnndiag.render.lines import STYLES, Line, height
+
+_MOST_NAMED = 3
+_LONGEST_PLACE = 150
+_LONGEST_EVIDENCE = 220
+
+
+def in_full(report: Report, finding: Finding) -> Iterator[Line]:
+    yield title(finding)
+    if place := where_text(finding.places):
+        yield Line(indent=2, lead=place)
+    yield from (Line(detail, 2) for detail in finding.details)
+    if evidence := evidence_line(finding):
+        yield Line(evidence, 2)
+    named = _named_layers(report, finding)
+    repeated = {fix.command.removesuffix(" --all") for fix in finding.fixes if fix.command}
+    for layer in named[:_MOST_NAMED]:
+        yield Line(_in_layer(layer), 2)
+        if finding.severity != "note":
+            yield from (command_line(text) for text in commands(layer)[:_MOST_NAMED] if text not in repeated)
+    if len(named) > _MOST_NAMED:
+        yield Line(f"and in {len(named) - _MOST_NAMED:,} more", 2)
+    for fix in finding.fixes:
+        yield from _fix(fix)
+
+
+def leading(report: Report, finding: Finding, room: int) -> list[Line]:
+    """The cause, the place and the best fix. The explanation follows the fix where it would push that out of `room`."""
+    head = [title(finding), *_place(report, finding)]
+    explanation = [Line(detail, 2) for detail in finding.details]
+    if evidence := evidence_line(finding):
+        explanation.append(Line(shorten(evidence, _LONGEST_EVIDENCE), 2))
+    fix = [line for best in finding.fixes[:1] for line in _fix(best)]
+    if not fix and finding.severity != "note":
+        fix = [command_line(text) for layer in _named_layers(report, finding)[:1] for text in commands(layer)[:1]]
+        return head + fix + explanation
+    return head + explanation + fix if height(head + explanation + fix) <= room else head + fix + explanation
+
+
+def in_brief(report: Report, finding: Finding) -> Iterator[Line]:
+    yield title(finding)
+    yield from _place(report, finding)
+    for fix in finding.fixes[:1]:
+        heading, *ways = _fix(replace(fix, command=None, cudnn_call=None) if fix.pytorch else fix)
+        yield from (heading, *ways[:1])
+
+
+def title(finding: Finding) -> Line:
+    return Line(f": {headline(finding)}", lead=f"{finding.severity}[{finding.code}]", style=STYLES[finding.severity])
+
+
+def command_line(command: str) -> Line:
+    return Line(command, 6, style="cyan", verbatim=True)
+
+
+def _place(report: Report, finding: Finding) -> Iterator[Line]:
+    place = where_text(finding.places)
+    if len(place) > _LONGEST_PLACE and len(finding.places) > 1:
+        place = f"{where_text(finding.places[:1])}, and {plural(len(finding.places) - 1, 'more place')}"
+    if place:
+        yield Line(indent=2, lead=place)
+    if named := _named_layers(report, finding):
+        more = f", and in {plural(len(named) - 1, 'more layer')}" if named[1:] else ""
+        yield Line(_in_layer(named[0]) + more, 2)
+
+
+def _named_layers(report: Report, finding: Finding) -> list[list[Case]]:
+    return [layer for layer in layers(concerned(report, finding)) if outline(layer[0])]
+
+
+def _in_layer(layer: list[Case]) -> str:
+    passes = ", ".join(dict.fromkeys(map(pass_name, layer)))
+    return f"in {layer_line(layer[0])}" + (passes and f" ({passes})")
+
+
+def _fix(fix: Fix) -> Iterator[Line]:
+    yield Line(f": {fix.summary}", 2, fix_title(fix), "green" if fix.proof == "executed" else "")
+    if fix.command:
+        yield command_line(fix.command)
+    for label, text in fix_notes(fix):
+        yield Line(f"{label}: {text}", 6, style="dim", verbatim=label != "cuDNN")

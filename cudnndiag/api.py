@@ -133,7 +133,7 @@ def diagnose_log(
         add_next_steps(report)
         if paths:
             replayed = ["--all" if every else "--replay", *words_of([settings])] if replay or every else []
-            report.command = " ".join(["cudnndiag log", *map(shell_path, map(fspath, paths)), *replayed])
+            report.command = " ".join(["cudnndiag log", *(shell_path(fspath(path)) for path in paths), *replayed])
         return report
 
     return with_saved_log(save_log if replay or every else None, chain(paths, inputs_of_settings([settings])), work)

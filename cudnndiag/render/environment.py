@@ -74,9 +74,11 @@ def environment_rows(report: Report) -> list[list[str]]:
     titles = ["logged with", "replayed with"] if is_replay(report) else ["environment"] * len(environments)
     columns = [["", "cuDNN", "GPU", "Driver", "System", "Framework"]]
     for title, each in zip(titles, environments, strict=True):
-        is_logged = report.of_a_log and each is report.environment
+        absent = "none found" if each.operating_system else "unknown"
+        if report.of_a_log and each is report.environment:
+            absent = "not in the input"
         facts = (_cudnn(each), _gpu(each), _driver(each), each.operating_system, _frameworks(each))
-        columns.append([title, *(fact or ("not in the input" if is_logged else "none found") for fact in facts)])
+        columns.append([title, *(fact or absent for fact in facts)])
     return [list(row) for row in zip(*columns, strict=True)]
 
 

@@ -1,7 +1,8 @@
 """The framework, driver and operating system that a text names, as `collect_env` and `nvidia-smi` print them."""
 
+import re
+
 from cudnndiag.core.evidence import Environment
-from cudnndiag.logs.pastes.common import pattern
 
 _NAMES = {
     "pytorch": "PyTorch",
@@ -16,13 +17,13 @@ _VERSION = r"(\d{1,2}\.\d{1,3}\.\d{1,3}(?:(?:a|b|rc|\.dev|\.post)\d{1,8})?(?:\+\
 _NAME = rf"(?<![\w.-])({'|'.join(_NAMES)})"
 # Prose also names versions that are not in use ("fixed in PyTorch 2.9.1"), so only these forms count.
 _FRAMEWORKS = (
-    pattern(rf"(?i){_NAME}(?: version|\.__version__) ?[:=]? {{0,8}}v?{_VERSION}"),
-    pattern(rf"(?i)(?:environment: |using |running ){_NAME} v?{_VERSION}"),
-    pattern(rf"(?im)(?:^ {{0,8}}|\] ){_NAME}(?:==|: {{1,30}}| {{2,60}}){_VERSION}"),
-    pattern(rf"(?i)(?:Python-[\d.]{{3,9}} |-packages/){_NAME}-{_VERSION}"),
+    re.compile(rf"(?i){_NAME}(?: version|\.__version__) ?[:=]? {{0,8}}v?{_VERSION}"),
+    re.compile(rf"(?i)(?:environment: |using |running ){_NAME} v?{_VERSION}"),
+    re.compile(rf"(?im)(?:^ {{0,8}}|\] ){_NAME}(?:==|: {{1,30}}| {{2,60}}){_VERSION}"),
+    re.compile(rf"(?i)(?:Python-[\d.]{{3,9}} |-packages/){_NAME}-{_VERSION}"),
 )
-_DRIVER = pattern(r"(?i:driver version):? {1,4}(\d{3,4}\.\d{1,3}(?:\.\d{1,3})?)\b")
-_SYSTEM = pattern(r"(?m)^ {0,8}OS: ([A-Za-z][\w .,/()+-]{2,100})$")
+_DRIVER = re.compile(r"(?i:driver version):? {1,4}(\d{3,4}\.\d{1,3}(?:\.\d{1,3})?)\b")
+_SYSTEM = re.compile(r"(?m)^ {0,8}OS: ([A-Za-z][\w .,/()+-]{2,100})$")
 # Searching for these is much quicker than for the patterns.
 _SIGNS = (*_NAMES, "driver version", "os: ")
 _AROUND = 80

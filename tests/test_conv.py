@@ -114,7 +114,7 @@ def test_a_refusal_shrinks_to_its_essence():
     smallest = report.convolutions[-1]
     assert smallest.minimized
     assert elements(smallest.conv) < 10
-    assert "fails from filter channels 2" in report.findings[0].details[-2]
+    assert "It needs filter channels 2" in report.findings[0].details[-2]
     assert "batch, input height" in report.findings[0].details[-1]
 
 
@@ -150,7 +150,7 @@ def test_with_no_cudnn_the_rules_answer(monkeypatch):
     )
     assert (failing.verdict, failing.evidence, codes(failing)) == ("failed", "rules", ["channel-mismatch"])
     assert failing.findings[0].fixes[0].proof == "untested"
-    assert (passing.verdict, "the rules alone" in passing.notices[0]) == ("undetermined", True)
+    assert (passing.verdict, "our own rules" in passing.notices[0]) == ("undetermined", True)
 
 
 def test_warnings_can_fail_the_command():

@@ -118,7 +118,7 @@ def _without_gpu(session: Session, cases: list[Case]) -> list[str]:
     why = "" if session.settings.target else "there is no NVIDIA driver, so "
     device = f"{'an approximate profile' if environment.target_approximate else 'a description'} of {environment.gpu}"
     if environment.cudnn_version is None:
-        return [f"Nothing was executed: no cuDNN was found, so the rules alone answer, for {device}."]
+        return [f"Nothing was executed: no cuDNN was found, so this is only what our own rules say for {device}."]
     notices = [f"Nothing was executed: {why}cuDNN {environment.cudnn_version} was asked about {device}."]
     ruled = sorted({str(attempt.api) for case in cases for attempt in case.attempts if attempt.by == "rules"})
     own = {runnable(case.subject).rules_notice for case in cases if isinstance(case.subject, Problem)}

@@ -134,11 +134,11 @@ class Shrinker:
             if other in self._recurs:
                 (needless if self._recurs[other] else needed).append(name)
         if edges:
-            lines.append(f"The smallest case fails from {listing(edges)}. With any of these smaller, it does not.")
+            lines.append(f"It needs {listing(edges)}: with any of these one step smaller, it no longer fails.")
         if needed:
-            lines.append(f"It also depends on: {', '.join(needed)}.")
+            lines.append(f"The failure also depends on: {', '.join(needed)}.")
         if needless:
-            lines.append(f"These do not matter: {', '.join(needless)}.")
+            lines.append(f"These do not matter to the failure: {', '.join(needless)}.")
         return lines
 
 

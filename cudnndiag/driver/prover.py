@@ -104,7 +104,7 @@ class Prover:
             del finding.fixes[1:]
         elif finding.fixes:
             runs = "made it run" if self._session.on_gpu else "is predicted to make it run"
-            finding.details = [f"Of single changes, each one below {runs}."]
+            finding.details = [f"Changes were tried one at a time, and each one below {runs}."]
         else:
             finding.details.append("No single change that was tried made it run.")
 
@@ -127,7 +127,7 @@ class Prover:
         best = min((each for each in right if each.id != bad.id), key=lambda each: each.time_ms or 0, default=None)
         if best is None:
             if already or self._trial(problem.through(bad.api), every=True).attempts:  # or else the time had run out
-                finding.details.append(f"Nothing else in the {bad.api} API is seen to give the right values here.")
+                finding.details.append(f"Nothing else in the {bad.api} API gave the right values here.")
             finding.candidates = runnable(problem).detours(problem, bad)
             return
         cost = f"{best.time_ms:.3g} ms and {size(best.workspace or 0)} of workspace"

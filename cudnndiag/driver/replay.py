@@ -93,7 +93,7 @@ def replay(
     report.other_environments, report.notices = [here.environment], report.notices + here.notices
     report.findings = merged(report.findings + here.findings)
     if session.failure:
-        report.notices.append("Nothing could be replayed, for a reason outside the operations.")
+        report.notices.append("Nothing could be replayed, since cuDNN does not start on this machine.")
         conclude(report)
         return
     report.evidence = here.evidence

@@ -67,7 +67,7 @@ def _alarm(observed: Observed, findings: list[Finding], of_program: bool) -> Ala
 def _nothing_logged(observed: Observed, described: bool, of_program: bool) -> Finding:
     if described:
         message = "an operation is described, but the text does not show it being executed"
-        details = ["If the program failed, the cause is in its own error output, which this command reads too."]
+        details = ["If the program failed, its own error output has the cause. Give that to this command too."]
     elif observed.records == 0 and not of_program:
         message = "the text holds no record of cuDNN's log"
         details = ["`cudnndiag run -- PROGRAM` shows whether cuDNN works in the program."]
@@ -81,7 +81,7 @@ def _nothing_logged(observed: Observed, described: bool, of_program: bool) -> Fi
         ]
     elif observed.has_arguments:
         message = "cuDNN was started, but was given nothing to run"
-        details = ["If the program failed, the cause is in its own error output, which this command reads too."]
+        details = ["If the program failed, its own error output has the cause. Give that to this command too."]
     else:
         message, details = "the log has no arguments", ["Log with CUDNN_LOGLEVEL_DBG=3, as `cudnndiag run` does."]
     return Finding("nothing-logged", message, details, severity="warning")

@@ -68,7 +68,7 @@ def loader_failure(text: str) -> Finding | None:
 def _recoveries(observed: Observed) -> Iterator[Finding]:
     for missing in filter(None, map(loader_failure, observed.unloaded)):
         yield replace(missing, severity="warning", details=["cuDNN went on without it, and may be slower for that."])
-    details = "The count is of traceback lines. They concern cuDNN's own attempts, not the call's result."
+    details = "cuDNN logs what it tried inside the call, so this is no failure. Each traceback line is counted."
     for call, (status, reason, trace, lines) in observed.recoveries.items():
         message = f"{call} logged a traceback and went on"
         yield Finding("recovered-error", message, [details], "note", status, call, reason, lines, trace=trace)

@@ -93,7 +93,7 @@ def _arrival(sighting: Sighting) -> Finding:
         "nan-input", f"NaN or infinity was first seen in the {what} of {_layer(sighting)}, and cuDNN did not make it"
     )
     if what in ("weights", "bias"):
-        finding.details = ["Parameters get that way from an optimizer's step, or from a damaged checkpoint."]
+        finding.details = ["Parameters become NaN or infinite through an optimizer's step, or a damaged checkpoint."]
     elif after and (place := where_text([Where(*after)._replace(rank=None)])):
         finding.details = [f"The last result that was seen to be finite is that of {place}, so look between the two."]
     else:

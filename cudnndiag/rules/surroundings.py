@@ -155,7 +155,9 @@ def memory_holders(gpus: list[dict[str, Any]]) -> list[str]:
             lines.append(f"GPU {index} has {size(gpu['free'])} free of {size(gpu['total'])}.")
             holders = sorted(gpu["holders"], key=lambda holder: -(holder["bytes"] or 0))[:5]
             lines += [f"process {each['pid']} ({each['name']}) holds {size(each['bytes'] or 0)}" for each in holders]
-            lines += ["Its holder is not visible from here: it may be in another container."] * (not holders)
+            lines += ["The process that holds it is not visible from here, and may be in another container."] * (
+                not holders
+            )
     return lines
 
 

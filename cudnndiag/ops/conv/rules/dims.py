@@ -100,7 +100,7 @@ def _sizes(conv: Conv | Fragment, names: str) -> Iterator[Finding]:
             finding.details.append("An empty batch often comes from a filter, a mask or the last slice of a data set.")
         elif name != "w" and min(shape[2:], default=1) <= 0:
             finding.details.append(
-                "A spatial size gets there when a filter or pooling window is larger than its input."
+                "A spatial size falls to 0 or below when a filter or pooling window is larger than its input."
             )
         if isinstance(conv, Conv):
             finding.candidates = [_with_positive(conv, name, shape)]

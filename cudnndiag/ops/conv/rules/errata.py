@@ -35,6 +35,6 @@ def blocking(pass_: str, engine: int) -> dict[str, Any]:
 def with_errata(fix: Fix, conv: Conv, engine: int) -> Fix:
     pytorch = (
         f"block engine {engine} for every shape: add --save-errata FILE, and set CUDNN_ERRATA_JSON_FILE to that file. "
-        "It replaces PyTorch's own rules, so it repeats them."
+        "The file replaces PyTorch's own rules, so it includes them."
     )
     return replace(fix, pytorch=pytorch, errata=blocking(conv.pass_, engine))

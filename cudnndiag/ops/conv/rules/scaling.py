@@ -19,7 +19,7 @@ def wrong_scale_type(conv: Conv) -> Iterator[Finding]:
         "scale-type",
         f"alpha and beta are passed as {_C_TYPES[conv.scale_type]}, "
         f"but for {result} tensors cuDNN reads a {_C_TYPES[wanted]}",
-        ["It cannot tell, so it returns SUCCESS and scales by what the bytes happen to mean: 1.0 becomes about 0."],
+        ["cuDNN cannot tell, so it returns SUCCESS and scales by what the bytes happen to mean: 1.0 becomes about 0."],
         candidates=[
             Candidate(
                 f"pass alpha and beta as {_C_TYPES[wanted]}",
@@ -38,7 +38,7 @@ def zero_alpha(conv: Conv) -> Iterator[Finding]:
     yield Finding(
         "zero-alpha",
         "alpha is logged as 0, so the convolution adds nothing to the result",
-        [f"A 1.0 passed in another host type than {wanted} reads so. cuDNN still returns SUCCESS."],
+        [f"A 1.0 passed in another host type than {wanted} is read as this value. cuDNN still returns SUCCESS."],
         severity="warning" if conv.beta else "error",
         candidates=[Candidate(f"pass alpha and beta as {wanted}", conv.but(alpha=1.0), f"{wanted} alpha = 1;")],
     )

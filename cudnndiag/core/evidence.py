@@ -169,6 +169,7 @@ class Case:
     where: list[Where] = field(default_factory=list)
     as_logged: Problem | None = None  # what a replay runs, where the subject is only a part or a likeness of it
     timing: Timing | None = None  # of what a framework would use, under --speed
+    timing_counts: int = 1  # how often: its executions in a program, or its places in a model
 
     def __repr__(self) -> str:
         operation = operation_of(self.subject)

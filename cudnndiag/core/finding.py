@@ -34,6 +34,17 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """A change to one pass that might make its layer faster. The passes of a layer agree on its code."""
+
+    code: str
+    cause: str  # as in "the layer is slow as NCHW"
+    candidate: Candidate
+    copies: bool = False  # its tensors must be converted, unless the layers around it change too
+    remark: str | None = None
+
+
+@dataclass(frozen=True)
 class Fix:
     summary: str
     command: str | None = None
@@ -68,6 +79,7 @@ class Finding:
     until_replayed: str | None = field(default=None, repr=False)  # the detail that a replay on a GPU answers
     cites_log: bool = field(default=False, repr=False)  # its trace is from cuDNN's own log
     reported_late: bool = field(default=False, repr=False)  # CUDA may have raised it after the call that caused it
+    saving_ms: float | None = None  # what its first fix was measured to save, over all executions
 
     def __repr__(self) -> str:
         return f"<Finding {self.severity}[{self.code}]: {shorten(self.message, 200)}>"
@@ -88,8 +100,10 @@ class Finding:
         return any(each is case for each in self.cases)
 
     @property
-    def rank(self) -> tuple[int, int]:
-        return SEVERITIES.index(self.severity), _positions()[self.code]
+    def rank(self) -> tuple[int, int, float]:
+        """Measured savings rank together, the largest first."""
+        position = _positions()[self.code if self.saving_ms is None else "slow-engine"]
+        return SEVERITIES.index(self.severity), position, -(self.saving_ms or 0)
 
     def cite_as(self, other: "Finding") -> None:
         self.status, self.call, self.reason, self.trace = other.status, other.call, other.reason, other.trace

@@ -7,6 +7,7 @@ from cudnndiag.core.subjects import Knobs
 Stage = Literal["driver", "device", "memory", "library", "handle", "target", "crash"]
 # `ran` still has to be judged. `built` is a plan for a described GPU, and `accepted` means descriptors only.
 RawOutcome = Literal["ran", "built", "accepted", "refused", "skipped", "crashed", "timeout"]
+CONVERSION = "conversion"  # in place of an API: copy the problem's input and output to the other layout
 
 
 class Start(TypedDict):
@@ -38,7 +39,7 @@ class Run(_Run, total=False):
 
 
 class Question(TypedDict):
-    request: Literal["libraries", "device"]
+    request: Literal["libraries", "device", "processes"]
 
 
 class Facts(TypedDict, total=False):

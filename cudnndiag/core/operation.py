@@ -9,7 +9,7 @@ from random import Random
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from cudnndiag.core.evidence import Attempt, Case, Check, Environment
-from cudnndiag.core.finding import Candidate, Finding, Fix
+from cudnndiag.core.finding import Alternative, Candidate, Finding, Fix
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.core.suite import Layer
 
@@ -172,6 +172,14 @@ class RunnableOperation(Operation[S], Generic[S, P]):
     def timed_part(self, problem: P) -> P:
         """The problem without what frameworks do with kernels of their own."""
         return problem
+
+    def alternatives(self, problem: P, environment: Environment) -> list[Alternative]:
+        """Changes to the layer that are worth timing. The problem is not pinned."""
+        return []
+
+    def tuning(self, problem: P, candidate: Candidate, used: Attempt, faster: Attempt, rank: int | None) -> Candidate:
+        """The candidate that pins a faster engine, with how a framework gets there. `rank` is the heuristics'."""
+        return candidate
 
     def pinning(self, problem: P, attempt: Attempt) -> str:
         """How a caller of cuDNN chooses this engine."""

@@ -57,6 +57,11 @@ class Problem(Subject):
         return (self.api,)
 
     @property
+    def framework_api(self) -> str:
+        """Of its APIs, the one that today's frameworks use."""
+        return "graph" if "graph" in self.apis else self.apis[0]
+
+    @property
     def pinned(self) -> int | None:
         """The engine or algorithm that must run it."""
         return self.engine

@@ -6,6 +6,7 @@ from typing import Any
 
 from cudnndiag.core.subjects import Knobs
 
+DEFAULT_BUDGET = 90.0  # seconds
 LEAST_RATIO = 1.3
 LEAST_GAIN_MS = 0.05
 _SPREADS = 2  # a difference must be this many times the two spreads together

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnndiag.core.messages import Run
+from cudnndiag.core.messages import CONVERSION, Run
 from cudnndiag.core.registry import runnable
 from cudnndiag.core.subjects import Problem, as_tuples
 from cudnndiag.core.timing import Timing, pooled
@@ -41,8 +41,13 @@ def survey(session: Session, problem: Problem, seconds: float) -> list[Surveyed]
     return sorted(_sampled(session, problem.unpinned(), seconds), key=lambda each: each.timing.median_ms)
 
 
-def _sampled(session: Session, problem: Problem, survey_seconds: float | None) -> list[Surveyed]:
-    operation, api = runnable(problem), "graph" if "graph" in problem.apis else problem.apis[0]
+def time_conversion(session: Session, problem: Problem) -> Timing | None:
+    """Copying its input and its output to the other layout, once each."""
+    return next((each.timing for each in _sampled(session, problem.unpinned(), None, CONVERSION)), None)
+
+
+def _sampled(session: Session, problem: Problem, survey_seconds: float | None, api: str | None = None) -> list[Surveyed]:
+    operation, api = runnable(problem), api or problem.framework_api
     if session.failure or not session.on_gpu or operation.answer_unasked(problem, api, session.environment, True):
         return []
     problem = operation.timed_part(problem)
@@ -66,3 +71,12 @@ def _sampled(session: Session, problem: Problem, survey_seconds: float | None) -
             if not attempt.blocked or problem.pinned is not None:
                 found.append(Surveyed(timing, measured.get("rank", 0), attempt.notes))
     return found
+
+
+def sharing_notices(session: Session, workers: int = 1) -> list[str]:
+    """A warning if the GPU has more processes than our own `workers`."""
+    others = (session.worker.ask("processes").get("processes") or 0) - workers
+    if others <= 0:
+        return []
+    who = "Another process is" if others == 1 else f"{others} other processes are"
+    return [f"{who} using this GPU, so the times may be too long and uneven."]

@@ -78,7 +78,7 @@ class Worker:
             self._ready = event
         return self._ready
 
-    def ask(self, request: Literal["libraries", "device"]) -> dict[str, Any]:
+    def ask(self, request: Literal["libraries", "device", "processes"]) -> dict[str, Any]:
         """A question that has a single answer. Empty where the child is in no state to give it."""
         if self._stopped or self._child is None or "failure" in self.ready():
             return {}

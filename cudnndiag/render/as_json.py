@@ -57,7 +57,7 @@ def _case(case: Case) -> dict[str, Any]:
         **operation_of(case.subject).to_json(case.subject, case.assumed),
         "where": [place._asdict() for place in case.where],
         "executions": case.executions,
-        "timing": case.timing and case.timing.to_json(),
+        "timing": case.timing and case.timing.to_json() | {"executions": case.timing_counts},
         "command": case.command,
         "attempts": [_attempt(attempt) for attempt in case.attempts],
         "minimized": case.minimized,
@@ -98,6 +98,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
     names = ("code", "category", "severity", "status", "call", "reason", "count", "message", "details")
     return {name: getattr(finding, name) for name in names} | {
         **finding.positions,
+        "saving_ms": finding.saving_ms,
         "where": [place._asdict() for place in finding.places],
         "fixes": [asdict(fix) for fix in finding.fixes],
         "trace": finding.trace or None,

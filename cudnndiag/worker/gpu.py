@@ -102,6 +102,22 @@ class Gpu:
     def synchronize(self) -> None:
         self._driver.call("cuCtxSynchronize")
 
+    def processes(self) -> int | None:
+        try:
+            import pynvml as nvml
+        except ImportError:
+            return None
+        # NVML numbers the devices in its own way, and ignores CUDA_VISIBLE_DEVICES.
+        bus = ctypes.create_string_buffer(32)
+        try:
+            self._driver.call("cuDeviceGetPCIBusId", bus, len(bus), self._device)
+            nvml.nvmlInit()
+            only = nvml.nvmlDeviceGetCount() == 1
+            device = nvml.nvmlDeviceGetHandleByIndex(0) if only else nvml.nvmlDeviceGetHandleByPciBusId(bus.value)
+            return len(nvml.nvmlDeviceGetComputeRunningProcesses(device)) or None
+        except (DeviceError, nvml.NVMLError):
+            return None
+
     def timed(self, work: Callable[[], None]) -> float:
         start, end = self._events
         self._driver.call("cuEventRecord", start, _DEFAULT_STREAM)

@@ -6,10 +6,11 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from cudnndiag.core.evidence import ENGINE_SEARCH, Shortage
-from cudnndiag.core.messages import Event, Measured, RawOutcome, Run
+from cudnndiag.core.messages import CONVERSION, Event, Measured, RawOutcome, Run
 from cudnndiag.core.registry import part_of
 from cudnndiag.core.status import SUCCESS, is_kind
 from cudnndiag.worker.buffers import Buffer
+from cudnndiag.worker.conversion import ConversionPlanner
 from cudnndiag.worker.launches import Device, DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
 from cudnndiag.worker.plan import Offer
@@ -83,7 +84,11 @@ class Job:
     def _search(self) -> Measured | None:
         """Its own result is for what befalls the problem as a whole."""
         machine, every, resumed = self._machine, self._request["every"], "skip" in self._request
-        planner = self._task.planner()
+        planner = (
+            ConversionPlanner(machine.cudnn, self._task.relayouts(), self._cleanup)
+            if self._request["api"] == CONVERSION
+            else self._task.planner()
+        )
         if machine.gpu is None:
             if self._problem.bytes > machine.memory:
                 raise _ShortageError(Shortage("tensors", self._problem.bytes, machine.memory))

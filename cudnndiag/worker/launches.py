@@ -47,5 +47,8 @@ class Device(Protocol):
     def write(self, address: int, data: bytes) -> None: ...
     def synchronize(self) -> None: ...
 
+    def processes(self) -> int | None:
+        """How many compute on it, this one included. None if the driver does not tell."""
+
     def timed(self, work: Callable[[], None]) -> float:
         """Run `work`, wait for the device, and return its time in milliseconds."""

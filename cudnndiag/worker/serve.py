@@ -24,6 +24,8 @@ def _answer(machine: Machine, request: Run | Question, channel: Channel) -> dict
         return {}
     if request["request"] == "libraries":
         return {"libraries": mapped_libraries()}
+    if request["request"] == "processes":
+        return {"processes": machine.gpu.processes() if machine.gpu else None}
     with ExitStack() as cleanup:
         try:
             return {"device": Backend(machine.cudnn, cleanup).describe_real_device()}

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from cudnndiag.worker.buffers import GUARD, Buffer
@@ -36,10 +37,17 @@ class Stopwatch:
         self.surveys = survey_seconds is not None
 
     def survey(self, offers: Iterable[Offer]) -> Iterator[tuple[int, Offer]]:
-        """Each with its rank. Engines that must be compiled come last, since each takes about a second."""
-        ranked = enumerate({(offer.id, offer.knobs): offer for offer in offers}.values())
+        """Each with its rank. Every engine comes once before any comes with other knobs, in case the time runs out.
+
+        Engines that must be compiled come last, since each takes about a second.
+        """
+        seen: Counter[int] = Counter()
+        ordered = []
+        for rank, offer in enumerate({(offer.id, offer.knobs): offer for offer in offers}.values()):
+            ordered.append(("RUNTIME_COMPILATION" in offer.notes, seen[offer.id], rank, offer))
+            seen[offer.id] += 1
         deadline = time.monotonic() + self._seconds
-        for rank, offer in sorted(ranked, key=lambda each: "RUNTIME_COMPILATION" in each[1].notes):
+        for _, _, rank, offer in sorted(ordered):
             if time.monotonic() > deadline:
                 return
             yield rank, offer

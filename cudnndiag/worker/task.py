@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cudnndiag.core.evidence import Check
 from cudnndiag.core.subjects import Problem
 from cudnndiag.worker.buffers import Buffer
+from cudnndiag.worker.conversion import Relayout
 from cudnndiag.worker.launches import Device, Kernels
 from cudnndiag.worker.library import Cudnn
 from cudnndiag.worker.plan import Offer, Plan, Planner, Pointers
@@ -72,6 +73,10 @@ class Task(ABC):
 
     def steps(self) -> Iterator[Step]:
         return iter(())
+
+    def relayouts(self) -> list[Relayout]:
+        """What a layer in the other layout would have to convert."""
+        return []
 
     def execute(self, plan: Plan, pointers: Pointers, workspace: Buffer) -> None:
         plan.execute(pointers, workspace.address, workspace.size)

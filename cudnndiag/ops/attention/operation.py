@@ -7,7 +7,7 @@ from typing import Any
 
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Attempt, Case, Environment, Shortage
-from cudnndiag.core.finding import Candidate, Finding, Fix
+from cudnndiag.core.finding import Alternative, Candidate, Finding, Fix
 from cudnndiag.core.operation import LayerOperation, Size
 from cudnndiag.core.resources import data_of
 from cudnndiag.core.status import version_tuple
@@ -17,7 +17,7 @@ from cudnndiag.core.words import listing, size
 from cudnndiag.ops.attention import simplify, wording
 from cudnndiag.ops.attention.attention import PASS_NAMES, PASSES, Attention, Sketch
 from cudnndiag.ops.attention.command import describe
-from cudnndiag.ops.attention.rules import changes, faults, frameworks, frontend, reasons
+from cudnndiag.ops.attention.rules import changes, faults, frameworks, frontend, reasons, speed
 from cudnndiag.rules.alloc import largest_batch
 
 WAY_OUT = Fix(
@@ -175,6 +175,9 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
         batch = int(problem.batch * share)
         candidates = [changes.with_batch(problem, batch)] if batch else []
         return candidates + ([changes.with_other_backward(problem)] if problem.deterministic else [])
+
+    def alternatives(self, problem: Attention, environment: Environment) -> list[Alternative]:
+        return speed.alternatives(problem)
 
     def elements(self, problem: Attention) -> int:
         return simplify.elements(problem)

@@ -9,7 +9,7 @@ from cudnndiag.core.dtypes import FIRST_WITH_BF16
 from cudnndiag.core.engines import algorithm_name
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Attempt, Case, Check, Environment
-from cudnndiag.core.finding import Candidate, Finding, Fix
+from cudnndiag.core.finding import Alternative, Candidate, Finding, Fix
 from cudnndiag.core.operation import LayerOperation, Size
 from cudnndiag.core.status import is_kind, version_number, version_tuple
 from cudnndiag.core.subjects import Problem, Subject
@@ -20,7 +20,7 @@ from cudnndiag.ops.conv.blocks import pytorch_blocks
 from cudnndiag.ops.conv.conv import APIS, PASS_NAMES, PASSES, RESULTS, Conv, Fragment
 from cudnndiag.ops.conv.describe import describe
 from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES
-from cudnndiag.ops.conv.rules import algo, axis_order, changes, dims, dtype, known_faults, layout, predict, scaling
+from cudnndiag.ops.conv.rules import algo, axis_order, changes, dims, dtype, known_faults, layout, predict, scaling, speed
 from cudnndiag.ops.conv.rules.errata import with_errata
 from cudnndiag.ops.conv.rules.obstacles import obstacles
 from cudnndiag.rules.alloc import largest_batch
@@ -191,6 +191,15 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
         if culprit.api != "graph" or culprit.id is None or problem.activation:
             return fix
         return with_errata(fix, problem, culprit.id)
+
+    def timed_part(self, problem: Conv) -> Conv:
+        return problem if problem.activation else problem.but(bias=False)
+
+    def alternatives(self, problem: Conv, environment: Environment) -> list[Alternative]:
+        return speed.alternatives(problem, environment)
+
+    def tuning(self, problem: Conv, candidate: Candidate, used: Attempt, faster: Attempt, rank: int | None) -> Candidate:
+        return speed.tuning(problem, candidate, used, faster, rank)
 
     def pinning(self, problem: Conv, attempt: Attempt) -> str:
         if attempt.api == "legacy" and attempt.id is not None:

@@ -14,6 +14,7 @@ from cudnndiag.ops.attention.graphs import wired
 from cudnndiag.ops.graph.device.lowering import planner_for
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.buffers import Buffer
+from cudnndiag.worker.conversion import Relayout
 from cudnndiag.worker.launches import Device, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
 from cudnndiag.worker.plan import Offer, Planner
@@ -40,6 +41,11 @@ class AttentionTask(Task):
             named = {*self.problem.tensors, "query_lengths", "kv_lengths", "seed", "offset"}
             bench.cleared = [buffer for name, buffer in bench.buffers.items() if name not in named]
         return bench
+
+    def relayouts(self) -> list[Relayout]:
+        other = self.problem.rebuilt(layout="bhsd" if self.problem.layout == "bshd" else "bshd")
+        uids = self._wiring.roles
+        return [Relayout(str(uids[role]), self.problem.tensor(role), other.tensor(role)) for role in "qkvo"]
 
     def exclusion(self, offer: Offer) -> str | None:
         """The graph itself asks for determinism, and frameworks do not look at the engine's notes."""

@@ -11,6 +11,7 @@ from cudnndiag.ops.conv.device.legacy_api import BiasCalls, LegacyPlanner
 from cudnndiag.ops.conv.device.workbench import Workbench
 from cudnndiag.ops.conv.exactness import bias_gradient_as_conv
 from cudnndiag.worker.buffers import Buffer
+from cudnndiag.worker.conversion import Relayout
 from cudnndiag.worker.launches import Device
 from cudnndiag.worker.plan import Offer, Plan, Planner, Pointers
 from cudnndiag.worker.task import Bench, Machine, Step, Task
@@ -46,6 +47,10 @@ class ConvTask(Task):
                 lambda gpu, cleanup: Workbench(gpu, bias_gradient_as_conv(conv), cleanup, x_is_ones=True),
                 lambda pointers: bias.gradient(pointers["y"], pointers["w"]),
             )
+
+    def relayouts(self) -> list[Relayout]:
+        other = self.problem.laid_out("nchw" if self.problem.layout == "nhwc" else "nhwc")
+        return [Relayout(name, self.problem.tensor(name), other.tensor(name)) for name in "xy"]
 
     def execute(self, plan: Plan, pointers: Pointers, workspace: Buffer) -> None:
         super().execute(plan, pointers, workspace)

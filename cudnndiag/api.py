@@ -19,6 +19,7 @@ from cudnndiag.core.report import Progress, Report, no_progress
 from cudnndiag.core.resources import table
 from cudnndiag.core.settings import Settings, as_list, words_of
 from cudnndiag.core.subjects import Problem
+from cudnndiag.core.timing import check_budget
 from cudnndiag.core.words import shell_path
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import describe
@@ -51,6 +52,8 @@ def diagnose(
     settings: Settings | Sequence[Settings] | None = None,
     *,
     every: bool = False,
+    speed: bool = False,
+    budget: float | None = None,
     minimize: float | None = None,
     repro: str | None = None,
     save_log: File | None = None,
@@ -60,6 +63,7 @@ def diagnose(
 
     Several `settings` are compared side by side. `every` tries all algorithms and engines. `minimize` is the time in
     seconds for shrinking a failure. `repro` is "c" or "torch", and puts a program on the case that matters most.
+    `speed` times them and looks for faster ways, for about `budget` seconds at most.
     """
     from cudnndiag.driver.session import Session
 
@@ -70,6 +74,8 @@ def diagnose(
         raise InputError("--all tries every algorithm and engine, so it cannot go with --algo or --engine.")
     if repro not in (None, "c", "torch"):
         raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
+
+    check_budget(budget, speed)
 
     def work(log: str | None) -> Report:
         with ExitStack() as cleanup:
@@ -82,12 +88,16 @@ def diagnose(
             operation_of(passes[0])
             import_module("cudnndiag.render.as_text")
             reports = each_in_turn(sessions, lambda each: examine(each, passes, every, log, each is not sessions[0]))
+            if (speed or every) and not any(each.interrupted for each in reports):
+                from cudnndiag.driver.speed import add_speed_of_layer
+
+                add_speed_of_layer(list(zip(sessions, reports, strict=True)), speed, budget, progress)
             report = side_by_side(reports)
             if minimize and not report.interrupted:
                 from cudnndiag.driver.minimize import add_smallest
 
                 add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
-        report.command = command_of(passes, ["--all"] * every + words_of(as_list(settings)))
+        report.command = command_of(passes, ["--all"] * every + ["--speed"] * speed + words_of(as_list(settings)))
         report.of_one_layer = len({operation_of(each).outline(each) for each in passes}) == 1
         if repro:
             from cudnndiag.commands.repro import add_repro
@@ -102,14 +112,18 @@ def diagnose_log(
     *paths: File,
     text: str | None = None,
     replay: Settings | bool | None = None,
+    settings: Settings | None = None,
     every: bool = False,
+    speed: bool = False,
+    budget: float | None = None,
     save_log: File | None = None,
     progress: Progress = no_progress,
 ) -> Report:
     """Diagnose logs and error text: files, folders, "-" for standard input, or `text` itself.
 
     With `replay`, the convolutions found are run and verified. `every` implies it, and runs each engine that
-    autotuning could pick. Raises `InputError` where nothing is recognised.
+    autotuning could pick. `speed` times them here, and looks for faster ways for about `budget` seconds at most.
+    `settings` say where to replay or time. Raises `InputError` where nothing is recognised.
     """
     from cudnndiag.logs.reading import read_paths, read_text
     from cudnndiag.rules.logged import report_of
@@ -117,22 +131,28 @@ def diagnose_log(
 
     if (text is None) == (not paths):
         raise InputError("diagnose_log takes either paths or text=.")
-    settings = replay if isinstance(replay, Settings) else Settings()
+    check_budget(budget, speed)
+    settings = settings or (replay if isinstance(replay, Settings) else Settings())
 
     def work(log: str | None) -> Report:
         report = report_of(
             read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress)
         )
-        if (replay or every) and not report.interrupted:
+        if (replay or every or speed) and not report.interrupted:
             from cudnndiag.driver.replay import replay as run_again
             from cudnndiag.driver.session import Session
+            from cudnndiag.driver.speed import add_speed
 
             with Session(settings) as session:
-                run_again(report, session, progress, every=every)
-                session.save_trace(log)
+                if replay or every:
+                    run_again(report, session, progress, every=every)
+                    session.save_trace(log)
+                if speed:
+                    add_speed(report, session, budget, progress, of_program=True)
         add_next_steps(report)
         if paths:
-            replayed = ["--all" if every else "--replay", *words_of([settings])] if replay or every else []
+            replayed = ["--all" if every else "--replay"] * bool(replay or every) + ["--speed"] * speed
+            replayed += words_of([settings]) if replayed else []
             report.command = " ".join(["cudnndiag log", *(shell_path(fspath(path)) for path in paths), *replayed])
         return report
 
@@ -145,6 +165,8 @@ def check(
     *,
     input_shapes: Mapping[str, Sequence[int] | str] | None = None,
     every: bool = False,
+    speed: bool = False,
+    budget: float | None = None,
     baseline: File | None = None,
     emit_suite: File | None = None,
     save_log: File | None = None,
@@ -153,7 +175,8 @@ def check(
     """Run a TOML suite, an ONNX model's convolutions, a list of layers, or the built-in suite.
 
     The verdict is ok if every case did as expected. With `baseline`, an earlier JSON report, only what got worse fails.
-    `input_shapes` gives, by an input's name, the sizes that an ONNX model leaves open.
+    `input_shapes` gives, by an input's name, the sizes that an ONNX model leaves open. `speed` and `budget` are as
+    for `diagnose`.
     """
     import shlex
 
@@ -176,13 +199,15 @@ def check(
     words = [shell_path(path)] if path else []
     words += [f"--input-shape {shlex.quote(f'{name}={commas(sizes)}')}" for name, sizes in shapes.items()]
     words += [f"--baseline {shell_path(fspath(baseline))}"] if baseline is not None else []
-    words += ["--all"] * every + words_of(as_list(settings))
+    words += ["--all"] * every + ["--speed"] * speed + words_of(as_list(settings))
     return check_suite(
         load,
         as_list(settings),
         inputs=files_of(path),
         command=None if given else " ".join(["cudnndiag check", *words]),
         every=every,
+        speed=speed,
+        budget=budget,
         baseline=baseline,
         emit_suite=emit_suite,
         save_log=save_log,
@@ -196,6 +221,8 @@ def check_model(
     kwargs: Mapping[str, object] | None = None,
     settings: Settings | Sequence[Settings] | None = None,
     every: bool = False,
+    speed: bool = False,
+    budget: float | None = None,
     baseline: File | None = None,
     emit_suite: File | None = None,
     save_log: File | None = None,
@@ -215,6 +242,8 @@ def check_model(
         lambda environment: torch_suite(module, inputs, kwargs or {}, environment().sm),
         as_list(settings),
         every=every,
+        speed=speed,
+        budget=budget,
         baseline=baseline,
         emit_suite=emit_suite,
         save_log=save_log,

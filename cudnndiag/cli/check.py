@@ -17,6 +17,8 @@ from cudnndiag.core.errors import InputError
 )
 @click.option("--emit-suite", type=click.Path(dir_okay=False), help="Write the layers as a suite.")
 @shared.every
+@shared.speed
+@shared.budget
 @click.option(
     "--baseline", type=click.Path(dir_okay=False), help="An earlier JSON report: fail only on what got worse."
 )
@@ -55,6 +57,8 @@ def command(suite: str | None, **flags: Any) -> int:
             input_shapes=shapes,
             emit_suite=flags["emit_suite"],
             every=flags["every"],
+            speed=flags["speed"],
+            budget=flags["budget"],
             baseline=flags["baseline"],
             save_log=flags["save_log"],
             progress=progress,

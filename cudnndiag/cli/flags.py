@@ -83,6 +83,7 @@ save_errata = click.option(
 )
 every = click.option("--all", "every", is_flag=True, help="Try every legacy algorithm and every offered engine.")
 speed = click.option("--speed", is_flag=True, help="Time what a framework would use, and look for something faster.")
+budget = click.option("--budget", type=Seconds(), help="About the longest that --speed may take. Default: 90.")
 
 
 def machine(several: bool = False, target: bool = True, replay_only: bool = False) -> Callable[[Command], Command]:

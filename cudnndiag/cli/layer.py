@@ -10,6 +10,8 @@ from cudnndiag.cli import output
 from cudnndiag.core.options import Syntax
 from cudnndiag.core.registry import syntax_named
 
+_MINIMIZE_SECONDS = 45.0
+
 
 def command_for(name: str) -> click.Command:
     syntax = syntax_named(name)
@@ -17,9 +19,10 @@ def command_for(name: str) -> click.Command:
     @click.command(name, short_help=syntax.short_help, help=syntax.help)
     @shared.describing(syntax.options)
     @shared.every
+    @shared.speed
     @click.option("--minimize", is_flag=True, help="Shrink a failure to the simplest case that fails in the same way.")
     @click.option(
-        "--budget", type=shared.Seconds(), default=45.0, help="The time that --minimize may take. Default: 45."
+        "--budget", type=shared.Seconds(), help="The time that --minimize or --speed may take. Default: 45 or 90."
     )
     @click.option("--repro", type=click.Choice(["c", "torch"]), help="Print a program that shows it.")
     @shared.machine(several=True)
@@ -43,7 +46,9 @@ def _diagnose(syntax: Syntax[Any], flags: shared.Flags) -> int:
             problems,
             shared.all_settings(flags),
             every=flags["every"],
-            minimize=flags["budget"] if flags["minimize"] else None,
+            speed=flags["speed"],
+            budget=flags["budget"] if flags["speed"] else None,
+            minimize=(flags["budget"] or _MINIMIZE_SECONDS) if flags["minimize"] else None,
             repro=flags["repro"],
             save_log=flags["save_log"],
             progress=progress,

@@ -34,6 +34,8 @@ def write_suite(report: "Report", path: str | None) -> int:
 @click.argument("files", nargs=-1, type=click.Path(allow_dash=True))
 @click.option("--replay", is_flag=True, help="Run the layers found, verify them, and try fixes.")
 @click.option("--all", "every", is_flag=True, help="Replay with every engine that autotuning could pick.")
+@shared.speed
+@shared.budget
 @emit_suite
 @shared.machine()
 @shared.save_log
@@ -57,10 +59,17 @@ def command(files: tuple[str, ...], **flags: Any) -> int:
     if flags["save_log"] and not replays:
         raise click.UsageError("--save-log keeps the log of a replay, so it needs --replay.")
     output.check_destinations(flags, files or ["-"])
-    settings = shared.one_setting(flags) if replays else None
+    settings = shared.one_setting(flags) if replays or flags["speed"] else None
     report = output.guarded(
         lambda progress: api.diagnose_log(
-            *files or ["-"], replay=settings, every=flags["every"], save_log=flags["save_log"], progress=progress
+            *files or ["-"],
+            replay=replays,
+            settings=settings,
+            every=flags["every"],
+            speed=flags["speed"],
+            budget=flags["budget"],
+            save_log=flags["save_log"],
+            progress=progress,
         )
     )
     unsaved = write_suite(report, flags["emit_suite"])

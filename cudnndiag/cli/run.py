@@ -55,6 +55,8 @@ def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
 @click.option(
     "--no-hooks", is_flag=True, help="Put nothing into the program. Layers then have no names, and it runs slower."
 )
+@shared.speed
+@shared.budget
 @log.emit_suite
 @shared.machine(replay_only=True)
 @shared.save_log
@@ -73,6 +75,7 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     """
     from cudnndiag.commands.destinations import check_folder, inputs_of_program
     from cudnndiag.commands.run import diagnose_watched
+    from cudnndiag.core.timing import check_budget
     from cudnndiag.driver.session import check_settings
 
     if flags["verify"] and flags["no_hooks"]:
@@ -84,6 +87,7 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     output.check_destinations(flags, inputs_of_program(program))
     settings = shared.one_setting(flags)
     check_settings(settings)
+    check_budget(flags["budget"], flags["speed"])
     watched = _watch(program, flags)
     lost = 0
     if watched.copy_error:
@@ -92,7 +96,11 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
         lost = output.complain(f"the program's output could not be passed on: {watched.output_error.strerror}.")
     try:
         replays = flags["replay"] or flags["every"]
-        report = output.guarded(lambda progress: diagnose_watched(watched, settings, replays, progress, flags["every"]))
+        report = output.guarded(
+            lambda progress: diagnose_watched(
+                watched, settings, replays, progress, flags["every"], flags["speed"], flags["budget"]
+            )
+        )
         lost = log.write_suite(report, flags["emit_suite"]) or lost
         code = output.deliver(report, flags)
     except InputError as error:

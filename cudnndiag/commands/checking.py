@@ -14,10 +14,12 @@ from cudnndiag.core.files import File, replacing
 from cudnndiag.core.report import Progress, Report
 from cudnndiag.core.settings import Settings
 from cudnndiag.core.suite import Layer, Suite, suite_text
+from cudnndiag.core.timing import check_budget
 from cudnndiag.core.verdict import conclude
 from cudnndiag.driver.compare import side_by_side
 from cudnndiag.driver.examine import each_in_turn
 from cudnndiag.driver.session import Session
+from cudnndiag.driver.speed import add_speed
 from cudnndiag.rules.baseline import Baseline
 
 
@@ -28,12 +30,15 @@ def check_suite(
     inputs: Iterable[File] = (),
     command: str | None = None,
     every: bool,
+    speed: bool,
+    budget: float | None,
     baseline: File | None,
     emit_suite: File | None,
     save_log: File | None,
     progress: Progress,
 ) -> Report:
     """`load` gives None for the built-in suite. It may ask for the environment, which waits for the first child."""
+    check_budget(budget, speed)
     taken: Iterable[File | None] = chain(inputs, [baseline], inputs_of_settings(settings))
     if emit_suite is not None:
         taken = list(taken)
@@ -54,6 +59,8 @@ def check_suite(
                 return own
 
             reports = each_in_turn(sessions, on_one)
+            if speed and len(sessions) == 1:
+                add_speed(reports[0], sessions[0], budget, progress)
         report = side_by_side(reports)
         report.command = command
         if emit_suite is not None:

@@ -22,6 +22,7 @@ from cudnndiag.driver.examine import blamed
 from cudnndiag.driver.replay import replay, replayable
 from cudnndiag.driver.scratch import scratch_folder, unusable, write_error
 from cudnndiag.driver.session import Session
+from cudnndiag.driver.speed import add_speed
 from cudnndiag.install import locate, system
 from cudnndiag.logs.observed import Observed
 from cudnndiag.render.secrets import words_without_secrets
@@ -167,7 +168,13 @@ def _describe_machine(environment: Environment, watched: Watched) -> None:
 
 
 def diagnose_watched(
-    watched: Watched, settings: Settings, replay_all: bool, progress: Progress, every: bool = False
+    watched: Watched,
+    settings: Settings,
+    replay_all: bool,
+    progress: Progress,
+    every: bool = False,
+    speed: bool = False,
+    budget: float | None = None,
 ) -> Report:
     if watched.fault:
         raise watched.fault
@@ -175,7 +182,7 @@ def diagnose_watched(
     report.environment.libraries = sorted(watched.libraries)
     _describe_machine(report.environment, watched)
     flags = ["--verify"] * watched.observed.hooked.verifying + ["--no-hooks"] * (not watched.hooks)
-    flags += ["--all" if every else "--replay"] * replay_all + words_of([settings])
+    flags += ["--all" if every else "--replay"] * replay_all + ["--speed"] * speed + words_of([settings])
     report.command = " ".join(["cudnndiag run", *flags, "--", shlex.join(words_without_secrets(watched.words))])
     if settings.cudnn or settings.python:
         report.notices.append(
@@ -196,5 +203,8 @@ def diagnose_watched(
             if report.verdict == "failed" and report.findings[:1] != leading:
                 report.summary = report.findings[0].message
             conclude(report)
+    if speed:
+        with Session(_its_settings(watched, settings)) as session:
+            add_speed(report, session, budget, progress, of_program=True)
     add_next_steps(report)
     return report

@@ -9,7 +9,7 @@ from cudnndiag.core.evidence import FAULTS, Attempt, Case
 from cudnndiag.core.finding import Alternative, Finding
 from cudnndiag.core.registry import runnable
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.timing import LEAST_GAIN_MS, Timing, is_really_faster, milliseconds, total
+from cudnndiag.core.timing import LEAST_GAIN_MS, Timing, is_really_faster, total
 from cudnndiag.driver.session import Session
 from cudnndiag.driver.timing import survey, time_conversion, time_in_turns, time_problem
 from cudnndiag.rules import speed
@@ -53,7 +53,9 @@ class Search:
 
     def _alternatives(self, problem: Problem) -> dict[tuple[str, str], Alternative]:
         free = problem.unpinned().with_own_workspace()
-        return {(each.code, each.candidate.summary): each for each in speed.alternatives(free, self._session.environment)}
+        return {
+            (each.code, each.candidate.summary): each for each in speed.alternatives(free, self._session.environment)
+        }
 
     def _checked(self, problem: Problem) -> Attempt | None:
         """The attempt that a framework would take, right or not."""
@@ -68,7 +70,9 @@ class Search:
         seconds = min(_LEAST_SURVEY_SECONDS + _SURVEY_SECONDS_PER_MS * usual.median_ms, _MOST_SURVEY_SECONDS)
         surveyed = survey(self._session, problem.with_own_workspace(), min(seconds, self._seconds_left()))
         # A few samples say little of their noise, so that is judged in the turns below.
-        promising = [each for each in surveyed if is_really_faster(Timing(each.timing.median_ms), Timing(usual.median_ms))]
+        promising = [
+            each for each in surveyed if is_really_faster(Timing(each.timing.median_ms), Timing(usual.median_ms))
+        ]
         wrong: list[Attempt] = []
         best = None
         for each in promising[:_MOST_FINALISTS]:
@@ -89,7 +93,9 @@ class Search:
         notes = next((each.notes for each in surveyed if each.timing.engine == before.engine), ())
         used = Run(Attempt(before.api, "ok", before.engine, notes=notes, workspace=before.workspace), before)
         case.timing = before
-        self.findings.append(speed.slow_engine(case, problem, used, Run(attempt, after), winner.rank, wrong, self._context))
+        self.findings.append(
+            speed.slow_engine(case, problem, used, Run(attempt, after), winner.rank, wrong, self._context)
+        )
         return after
 
     def _alternative(
@@ -115,11 +121,10 @@ class Search:
         loss = None if of_program else self._loss_in_training(alternative, confirmed)
         if loss and any(runnable(each.problem).pass_name(each.problem) != "fwd" for each in changes):
             return
-        conversion = time_conversion(self._session, passes[0].problem.with_own_workspace()) if alternative.copies else None
-        finding = speed.slow_layer(alternative, confirmed, conversion, self._context)
-        if loss:
-            finding.details.insert(0, f"Use this only for inference: with its gradients, the layer gets {milliseconds(loss)} slower.")
-        self.findings.append(finding)
+        conversion = (
+            time_conversion(self._session, passes[0].problem.with_own_workspace()) if alternative.copies else None
+        )
+        self.findings.append(speed.slow_layer(alternative, confirmed, conversion, loss, self._context))
 
     def _in_turns(self, change: Change) -> Change | None:
         if change.candidate is None:

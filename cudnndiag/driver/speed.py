@@ -1,7 +1,7 @@
 """`--speed`: times a report's cases, then looks for faster ways, in the costliest layers first."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from cudnndiag.core.command import layer_key
 from cudnndiag.core.evidence import Case
@@ -14,10 +14,17 @@ from cudnndiag.core.words import plural
 from cudnndiag.driver.faster import OutOfTimeError, Search, TimedPass
 from cudnndiag.driver.session import Session
 from cudnndiag.driver.timing import sharing_notices, time_problem
+from cudnndiag.rules.speed import of_every_attempt
 
 
 def add_speed(
-    report: Report, session: Session, budget: float | None, progress: Progress, *, of_program: bool = False, workers: int = 1
+    report: Report,
+    session: Session,
+    budget: float | None,
+    progress: Progress,
+    *,
+    of_program: bool = False,
+    workers: int = 1,
 ) -> None:
     """`workers` counts our own on this GPU, all idle but this one. `of_program` means that the cases were logged."""
     if report.interrupted:
@@ -51,12 +58,28 @@ def add_speed(
     conclude(report)
 
 
+def add_speed_of_layer(
+    runs: Sequence[tuple[Session, Report]], search: bool, budget: float | None, progress: Progress
+) -> None:
+    """For each cuDNN in turn. Without `search`, only from the times that --all has taken."""
+    for session, report in runs:
+        if search:
+            add_speed(report, session, (budget or DEFAULT_BUDGET) / len(runs), progress, workers=len(runs))
+        else:
+            found = [each for case in report.cases for each in of_every_attempt(case, session.settings.words())]
+            report.findings = sorted(report.findings + found, key=lambda finding: finding.rank)
+            conclude(report)
+        for finding in report.findings if len(runs) > 1 else ():
+            if finding.saving_ms is not None:
+                finding.message += f", on cuDNN {session.environment.cudnn_version}"
+
+
 def _problem_of(case: Case, of_program: bool) -> Problem | None:
     """None where it failed, never ran, or is not known in full."""
     problems = [case.as_logged] if case.as_logged else case.passes
     if case.verdict == "failed" or case.minimized or not case.executions or len(problems) != 1:
         return None
-    problem = runnable(problems[0]).timed_part(problems[0])
+    problem: Problem = runnable(problems[0]).timed_part(problems[0])
     return problem.with_own_workspace() if of_program else problem
 
 
@@ -100,7 +123,9 @@ def _search_all(search: Search, timed: list[TimedPass], of_program: bool, progre
         if each.problem.kind in WITH_COMMANDS:  # the others have no reference, so nothing could be verified
             # A log gives each pass its own engine and alignment.
             plain = runnable(each.problem).identity(each.problem) if of_program else each.problem
-            layers.setdefault((each.case.name, layer_key(plain) if isinstance(plain, Problem) else plain), []).append(each)
+            layers.setdefault((each.case.name, layer_key(plain) if isinstance(plain, Problem) else plain), []).append(
+                each
+            )
     costliest_first = sorted(
         layers.values(), key=lambda passes: -sum(each.timing.median_ms * each.case.timing_counts for each in passes)
     )
@@ -109,5 +134,6 @@ def _search_all(search: Search, timed: list[TimedPass], of_program: bool, progre
         try:
             search.layer(passes, of_program)
         except OutOfTimeError:
-            return [f"The --budget ended the search for faster ways after {done:,} of {plural(len(layers), 'layer')}, the costliest first."]
+            searched = f"{done:,} of {plural(len(layers), 'layer')}"
+            return [f"The --budget ended the search for faster ways after {searched}, the costliest first."]
     return []

@@ -46,7 +46,9 @@ def time_conversion(session: Session, problem: Problem) -> Timing | None:
     return next((each.timing for each in _sampled(session, problem.unpinned(), None, CONVERSION)), None)
 
 
-def _sampled(session: Session, problem: Problem, survey_seconds: float | None, api: str | None = None) -> list[Surveyed]:
+def _sampled(
+    session: Session, problem: Problem, survey_seconds: float | None, api: str | None = None
+) -> list[Surveyed]:
     operation, api = runnable(problem), api or problem.framework_api
     if session.failure or not session.on_gpu or operation.answer_unasked(problem, api, session.environment, True):
         return []

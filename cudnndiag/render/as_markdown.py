@@ -13,6 +13,7 @@ from cudnndiag.render.cases import commands, concerned, layer_line, layers, pass
 from cudnndiag.render.environment import environment_rows, loaded_files
 from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.safe import keeping_case_names, safe, safe_line
+from cudnndiag.render.speed import chart
 from cudnndiag.render.tables import Rows, attempt_rows, section_rows
 
 MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
@@ -76,6 +77,8 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
         block = _finding(report, finding)
         is_aside = finding.severity == "note" and finding.code in ABOUT_THE_LOG
         yield 1 if position < _MOST_NAMED else 3, _folded(f"Note: {finding.code}", block) if is_aside else block
+    if bars := chart(report):
+        yield 2, _fenced("\n".join(map(safe_line, bars)))
     versions = bool(report.other_environments)
     shown, left_out = shown_layers(report, _MOST_LAYERS)
     cases = [case for layer in shown for case in layer]

@@ -12,6 +12,7 @@ from cudnndiag.render.environment import environments_in_brief, environments_in_
 from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED
 from cudnndiag.render.lines import STYLES, Line, height, plain, table
 from cudnndiag.render.safe import keeping_case_names
+from cudnndiag.render.speed import chart_lines
 from cudnndiag.render.tables import section_rows
 
 _FIRST_SCREEN = 15  # lines, which hold the cause, the place and the best fix
@@ -40,6 +41,7 @@ def _in_full(report: Report) -> Iterator[Line]:
         yield from text_findings.in_full(report, finding)
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
         yield from (Line(), Line(f"{plural(more, 'more finding')}: --format json has them all."))
+    yield from chart_lines(report)
     yield from text_cases.in_full(report)
     for title, entries in report.sections.items():
         if entries:
@@ -59,7 +61,7 @@ def _in_brief(report: Report, room: int) -> Iterator[Line]:
         yield from (*findings, Line(), *(line._replace(indent=0) for line in circumstances))
     else:
         yield from (*circumstances, *findings)
-    cases = list(text_cases.in_brief(report))
+    cases = [*chart_lines(report), *text_cases.in_brief(report)]
     yield from (*cases, Line()) if cases else ()
     if rest := _rest(report, [*grave[:_MOST_IN_BRIEF], *notes], bool(cases)):
         yield Line(f"--verbose adds {rest}.", style="dim")

@@ -122,12 +122,17 @@ def together(timed: Sequence[tuple[Case, Timing]]) -> Timing:
 
 
 def slow_layer(
-    alternative: Alternative, changes: Sequence[Change], conversion: Timing | None, context: Sequence[str]
+    alternative: Alternative,
+    changes: Sequence[Change],
+    conversion: Timing | None,
+    loss_in_training: float | None,
+    context: Sequence[str],
 ) -> Finding:
+    """What qualifies the gain goes into the fix's summary, which even the shortest report shows."""
     before = together([(each.case, each.before) for each in changes]).median_ms
     after = together([(each.case, each.after) for each in changes]).median_ms
     counts = max(each.case.timing_counts for each in changes)
-    details = _in_all((before - after) * counts, counts)
+    details, gain = _in_all((before - after) * counts, counts), f"{_times(before / after)} as fast"
     if len(changes) > 1:
         passes = (
             f"{runnable(each.problem).pass_title(each.problem)} {milliseconds(each.before.median_ms)} to "
@@ -137,12 +142,17 @@ def slow_layer(
         details.append(f"The passes change so: {', '.join(passes)}.")
     if alternative.copies:
         # The gradients are converted as well, on their way back.
-        details.insert(0, _converting(conversion and conversion.median_ms * min(2, len(changes)), before - after))
+        cost = conversion.median_ms * min(2, len(changes)) if conversion else None
+        details.insert(0, _converting(cost, before - after))
+        gain += f", not counting {milliseconds(cost) if cost else 'the time'} to convert"
+    if loss_in_training:
+        details.insert(0, f"With its gradients, the layer would get {milliseconds(loss_in_training)} slower.")
+        gain += ", for inference only"
     if (needed := max(each.after.workspace for each in changes)) and alternative.code == "slow-workspace":
         details.append(f"It then needs {size(needed)} of workspace.")
     details += filter(None, [alternative.remark])
     fix = fix_from([each.candidate for each in changes if each.candidate], "executed", context)
-    fix = replace(fix, summary=f"{fix.summary}: {_times(before / after)} as fast", speedup=round(before / after, 2))
+    fix = replace(fix, summary=f"{fix.summary} ({gain})", speedup=round(before / after, 2))
     return Finding(
         alternative.code,
         f"{alternative.cause}: {milliseconds(before)}, against {milliseconds(after)}",

@@ -20,7 +20,18 @@ from cudnndiag.ops.conv.blocks import pytorch_blocks
 from cudnndiag.ops.conv.conv import APIS, PASS_NAMES, PASSES, RESULTS, Conv, Fragment
 from cudnndiag.ops.conv.describe import describe
 from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES
-from cudnndiag.ops.conv.rules import algo, axis_order, changes, dims, dtype, known_faults, layout, predict, scaling, speed
+from cudnndiag.ops.conv.rules import (
+    algo,
+    axis_order,
+    changes,
+    dims,
+    dtype,
+    known_faults,
+    layout,
+    predict,
+    scaling,
+    speed,
+)
 from cudnndiag.ops.conv.rules.errata import with_errata
 from cudnndiag.ops.conv.rules.obstacles import obstacles
 from cudnndiag.rules.alloc import largest_batch
@@ -198,7 +209,9 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
     def alternatives(self, problem: Conv, environment: Environment) -> list[Alternative]:
         return speed.alternatives(problem, environment)
 
-    def tuning(self, problem: Conv, candidate: Candidate, used: Attempt, faster: Attempt, rank: int | None) -> Candidate:
+    def tuning(
+        self, problem: Conv, candidate: Candidate, used: Attempt, faster: Attempt, rank: int | None
+    ) -> Candidate:
         return speed.tuning(problem, candidate, used, faster, rank)
 
     def pinning(self, problem: Conv, attempt: Attempt) -> str:

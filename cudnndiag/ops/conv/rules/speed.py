@@ -49,7 +49,9 @@ def _more_channels(conv: Conv) -> Alternative:
         jax=f"features={outputs}, on an input of {inputs} channels",
     )
     remark = "The layers around it must give and take the same numbers of channels."
-    return Alternative("slow-size", f"the layer is slow with {before[0]} and {before[1]} channels", candidate, False, remark)
+    return Alternative(
+        "slow-size", f"the layer is slow with {before[0]} and {before[1]} channels", candidate, False, remark
+    )
 
 
 def _tf32(conv: Conv) -> Alternative:

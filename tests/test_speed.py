@@ -1,17 +1,22 @@
 """What --speed makes of times and checks that a scripted worker gives."""
 
+import ctypes
 import itertools
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
 
 import cudnndiag
 from cudnndiag import InputError, Settings, check, convolution, diagnose, diagnose_log
+from cudnndiag.core.tensor import Tensor
 from cudnndiag.core.timing import Timing, is_really_faster
+from cudnndiag.worker.conversion import SOURCE, ConversionPlanner, Relayout
 from cudnndiag.worker.plan import Offer
 from cudnndiag.worker.stopwatch import Stopwatch
 from tests.support import DATA, codes, convs_of, report_of, run, validated, without_driver
+from tests.support.host_device import HostDevice
 from tests.support.scripted import RIGHT, WRONG, ran, script_worker
 
 LAYER = {"shape": "8,64,56,56", "filter": "64,64,3,3", "pad": 1, "dtype": "f16", "layout": "nhwc"}
@@ -158,6 +163,20 @@ def test_a_layout_that_loses_over_all_passes_is_for_inference_only(gpu_with):
     gpu_with(by_layout(fwd=0.5, dgrad=0.5, wgrad=9))
     assert speed_of().findings == speed_of(pass_="dgrad").findings == []
     assert "for inference only" in speed_of(pass_="fwd").findings[0].fixes[0].summary
+
+
+def test_a_layout_that_only_softens_a_slow_engine_is_not_offered(gpu_with):
+    gpu_with(lambda problem: {1: 50.0} if problem["layout"] == "nchw" else {1: 100.0, 2: 1.0})
+    assert set(codes(speed_of())) == {"slow-engine"}
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
+def test_the_timed_conversion_really_converts(tmp_path):
+    source, copy = (ctypes.c_uint16 * 120)(*range(120)), (ctypes.c_uint16 * 120)()
+    relayout = Relayout("x", Tensor((2, 3, 4, 5), (60, 20, 5, 1), "f16"), (2, 3, 4, 5))
+    (offer,) = ConversionPlanner(HostDevice(tmp_path).kernels(SOURCE), [relayout]).offers(every=False)
+    offer.build().execute({"x": ctypes.addressof(source)}, ctypes.addressof(copy), 240)
+    assert list(copy) == [60 * a + 20 * b + 5 * c + d for a, c, b, d in itertools.product(*map(range, (2, 4, 3, 5)))]
 
 
 def test_a_layout_with_one_wrong_pass_is_not_offered(gpu_with):

@@ -108,8 +108,10 @@ class Search:
             if not (after := time_problem(self._session, each.candidate.problem) if each else usual):
                 return
             changes.append(Change(case, problem, each.candidate if each else None, usual, after))
-        # Nobody should give up precision for what another engine gives as well.
+        # Nobody should give up precision for what another engine gives as well, or do anything for far less.
         limit = tuned if alternative.candidate.changes_layer else None
+        if is_really_faster(tuned, speed.together([(each.case, each.after) for each in changes])):
+            return
         if not _pays(changes, limit, with_noise=False):
             return
         checks = (self._checked(each.candidate.problem) for each in changes if each.candidate)

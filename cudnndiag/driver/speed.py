@@ -8,7 +8,7 @@ from cudnndiag.core.evidence import Case
 from cudnndiag.core.registry import WITH_COMMANDS, runnable
 from cudnndiag.core.report import Progress, Report
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.timing import DEFAULT_BUDGET, milliseconds
+from cudnndiag.core.timing import DEFAULT_BUDGET
 from cudnndiag.core.verdict import conclude
 from cudnndiag.core.words import plural
 from cudnndiag.driver.faster import OutOfTimeError, Search, TimedPass
@@ -43,14 +43,14 @@ def add_speed(
     except KeyboardInterrupt:
         report.interrupted = True
         session.worker.stop()
-    if of_program and timed and session.environment not in report.other_environments:
-        report.other_environments.append(session.environment)
+    if of_program and timed:
+        here = session.environment
+        report.notices.append(f"The times were taken here, with cuDNN {here.cudnn_version} on {here.gpu}.")
     report.findings = sorted(report.findings + search.findings, key=lambda finding: finding.rank)
     if search.findings:
         report.summary += f"; {plural(len(search.findings), 'way')} to be faster"
     elif timed and not report.interrupted:
-        spent = sum(each.timing.median_ms * each.case.timing_counts for each in timed)
-        report.summary += f"; nothing was found that clearly beats the {milliseconds(spent)} timed"
+        report.summary += "; nothing clearly faster was found"
     if of_program:  # its verdict has been weighed, and warnings do not move it
         report.number_cases()
         if not report.interrupted:

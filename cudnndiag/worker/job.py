@@ -9,8 +9,8 @@ from cudnndiag.core.evidence import ENGINE_SEARCH, Shortage
 from cudnndiag.core.messages import CONVERSION, Event, Measured, RawOutcome, Run
 from cudnndiag.core.registry import part_of
 from cudnndiag.core.status import SUCCESS, is_kind
+from cudnndiag.worker import conversion
 from cudnndiag.worker.buffers import Buffer
-from cudnndiag.worker.conversion import ConversionPlanner
 from cudnndiag.worker.launches import Device, DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
 from cudnndiag.worker.plan import Offer
@@ -85,8 +85,8 @@ class Job:
         """Its own result is for what befalls the problem as a whole."""
         machine, every, resumed = self._machine, self._request["every"], "skip" in self._request
         planner = (
-            ConversionPlanner(machine.cudnn, self._task.relayouts(), self._cleanup)
-            if self._request["api"] == CONVERSION
+            conversion.ConversionPlanner(machine.gpu.kernels(conversion.SOURCE), self._task.relayouts())
+            if self._request["api"] == CONVERSION and machine.gpu
             else self._task.planner()
         )
         if machine.gpu is None:

@@ -43,9 +43,13 @@ class AttentionTask(Task):
         return bench
 
     def relayouts(self) -> list[Relayout]:
-        other = self.problem.rebuilt(layout="bhsd" if self.problem.layout == "bshd" else "bshd")
-        uids = self._wiring.roles
-        return [Relayout(str(uids[role]), self.problem.tensor(role), other.tensor(role)) for role in "qkvo"]
+        relayouts = []
+        for role in "qkvo":
+            tensor = self.problem.tensor(role)
+            batch, heads, length, width = tensor.shape
+            stored = (batch, length, heads, width) if self.problem.layout == "bshd" else (batch, heads, length, width)
+            relayouts.append(Relayout(str(self._wiring.roles[role]), tensor, stored))
+        return relayouts
 
     def exclusion(self, offer: Offer) -> str | None:
         """The graph itself asks for determinism, and frameworks do not look at the engine's notes."""

@@ -1,5 +1,6 @@
 """A convolution through one API, with its bias."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -49,8 +50,13 @@ class ConvTask(Task):
             )
 
     def relayouts(self) -> list[Relayout]:
-        other = self.problem.laid_out("nchw" if self.problem.layout == "nhwc" else "nhwc")
-        return [Relayout(name, self.problem.tensor(name), other.tensor(name)) for name in "xy"]
+        relayouts = []
+        for name, layout in (("x", self.problem.layout), ("y", self.problem.y_layout)):
+            tensor = self.problem.tensor(name)
+            batch, channels, pixels = tensor.shape[0], tensor.shape[1], math.prod(tensor.shape[2:])
+            stored = (batch, pixels, channels, 1) if layout == "nhwc" else (batch, channels, pixels, 1)
+            relayouts.append(Relayout(name, tensor, stored))
+        return relayouts
 
     def execute(self, plan: Plan, pointers: Pointers, workspace: Buffer) -> None:
         super().execute(plan, pointers, workspace)

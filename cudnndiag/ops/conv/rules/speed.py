@@ -90,7 +90,8 @@ def _undetermined_order(conv: Conv) -> Alternative:
 
 
 def tuning(conv: Conv, candidate: Candidate, used: Attempt, faster: Attempt, rank: int | None) -> Candidate:
-    pytorch, jax = ["torch.backends.cudnn.benchmark = True"], ["XLA_FLAGS=--xla_gpu_autotune_level=4, its default"]
+    pytorch = ["torch.backends.cudnn.benchmark = True"]
+    jax = ["leave XLA's autotuning on (XLA_FLAGS=--xla_gpu_autotune_level=4, the default)"]
     if faster.api == "graph" and (rank is None or rank >= _BENCHMARK_LIMIT):
         pytorch.append("torch.backends.cudnn.benchmark_limit = 0")
     if rank == 0 and (faster.workspace or 0) > (used.workspace or 0):

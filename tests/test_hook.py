@@ -235,6 +235,20 @@ def test_a_new_backward_pass_is_seen_after_settling(tmp_path, settling, last):
 
 
 @models
+def test_a_refusal_that_reaches_no_operator_has_its_module(tmp_path):
+    program = written(
+        tmp_path,
+        """
+        net = nn.Sequential(nn.Identity(), nn.Conv1d(3, 8, 3))
+        net(torch.randn(2, 3, 32).half())
+        """,
+    )
+    finding = under_run(program)[1].findings[0]
+    assert finding.message == "the input is float16, but the layer's bias is float32"
+    assert [(each.module, each.line) for each in finding.places] == [("1", line_of(program, "net(torch"))]
+
+
+@models
 def test_a_fault_in_the_hook_costs_only_the_names(tmp_path):
     program = written(
         tmp_path,

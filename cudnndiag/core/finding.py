@@ -56,6 +56,7 @@ class Fix:
     jax: str | None = None
     is_next_step: bool = False  # it finds out more, and mends nothing
     speedup: float | None = None  # the measured time before it, divided by the time after
+    is_way_out: bool = False  # it does without cuDNN
 
 
 @also_taking("convolutions", lambda positions: {"positions": {"convolutions": positions}})

@@ -18,6 +18,7 @@ class Where(NamedTuple):
 def where_text(places: Sequence[Where]) -> str:
     """As in "layer1.0.conv1, train.py:17, rank 0". Empty where nothing is known."""
     modules = _some(place.module for place in places)
+    modules = f"module {modules}" if modules[:1].isdecimal() else modules  # as nn.Sequential names them
     lines = _some(place.file and place.file + (f":{place.line}" if place.line else "") for place in places)
     ranks = sorted({place.rank for place in places if place.rank is not None})
     of_ranks = f"rank{'s' * (len(ranks) > 1)} {_some(map(str, ranks))}" if ranks else ""

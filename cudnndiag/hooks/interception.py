@@ -6,6 +6,7 @@ by then, so none of them can tell, and backward passes and compiled code come th
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import sys
@@ -56,6 +57,7 @@ class Hook:
         self._library = self._register(*OPERATORS, *([BATCH_NORM_BACKWARD] if self._verifier else []))
         self._while_learning: dict[Operator, Any] = {}
         self._register_for_learning()
+        atexit.register(self._note_uncaught)
 
     def _register_for_learning(self) -> None:
         for operator in (BATCH_NORM, CONVOLUTION_BACKWARD):
@@ -159,6 +161,12 @@ class Hook:
             place: Place = call.place or Place(None, None, None, self._places.rank())
             message = f"{type(error).__name__}: {str(error)[:2000]}"
             self._notes.write("raised", site=call.site, results=call.wanted, where=place, message=message)
+
+    def _note_uncaught(self) -> None:
+        """PyTorch refuses some calls before they reach an operator, and then only the traceback has their module."""
+        with suppress(Exception):
+            if not hasattr(sys, "ps1") and (raised := getattr(sys, "last_traceback", None)):
+                self._notes.write("uncaught", where=self._places.of_traceback(raised))
 
     def _give_up(self, error: Exception) -> None:
         self._broken = True

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+import traceback
 import weakref
-from types import FrameType
+from collections.abc import Iterable
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 _OURS = os.path.dirname(os.path.abspath(__file__))
@@ -16,6 +18,7 @@ _GENERATED = ("torchinductor", "<eval_with_key>")
 # Attributes by which wrappers hold the user's model.
 _WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+Frames = Iterable[tuple[FrameType, int]]  # with the line of each, the innermost first
 
 
 class Place(NamedTuple):
@@ -33,7 +36,13 @@ class Places:
         self.saw_compiled_code = False
 
     def here(self, weight: Any = None) -> Place:
-        modules, line, compiled = self._walk()
+        return self._place(traceback.walk_stack(sys._getframe()), weight)
+
+    def of_traceback(self, raised: TracebackType) -> Place:
+        return self._place(reversed(list(traceback.walk_tb(raised))), None)
+
+    def _place(self, frames: Frames, weight: Any) -> Place:
+        modules, line, compiled = self._walk(frames)
         self.saw_compiled_code |= compiled
         module = self._owner(modules, weight) if compiled else self._path(modules)
         file, number = line or (None, None)
@@ -47,12 +56,11 @@ class Places:
             return int(distributed.get_rank())
         return next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdecimal()), None)
 
-    def _walk(self) -> tuple[list[Any], tuple[str, int] | None, bool]:
+    def _walk(self, frames: Frames) -> tuple[list[Any], tuple[str, int] | None, bool]:
         """The modules that are running, the innermost first; the user's line; and whether compiled code called."""
         modules: list[Any] = []
         own, installed, compiled = None, None, False
-        frame: FrameType | None = sys._getframe()
-        while frame:
+        for frame, number in frames:
             file = frame.f_code.co_filename
             if any(sign in file for sign in _GENERATED):
                 compiled = compiled or not modules
@@ -61,10 +69,9 @@ class Places:
                 if frame.f_code.co_name == "_call_impl":
                     modules.append(frame.f_locals["self"])
             elif any(folder in file for folder in _INSTALLED):
-                installed = installed or (file, frame.f_lineno)
+                installed = installed or (file, number)
             elif not file.startswith((_OURS, _STANDARD, "<frozen")):
-                own = own or (file, frame.f_lineno)
-            frame = frame.f_back
+                own = own or (file, number)
         return modules, own or installed, compiled
 
     def _path(self, modules: list[Any]) -> str | None:

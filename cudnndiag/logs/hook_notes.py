@@ -43,6 +43,7 @@ class Hooked:
     pytorch: str | None = None  # its version, once a hook has attached itself
     sites: dict[str, Site] = field(default_factory=dict)
     raised: dict[str, Sighting] = field(default_factory=dict)  # the last of each process
+    uncaught: list[Where] = field(default_factory=list)  # where an exception ended a process
     right: list[Sighting] = field(default_factory=list)
     bad: list[Sighting] = field(default_factory=list)
     unchecked: list[Sighting] = field(default_factory=list)
@@ -70,6 +71,8 @@ def _take(note: dict[str, Any], process: str, hooked: Hooked) -> None:
         hooked.scaled = True
     elif kind == "blind":
         hooked.blind[note["why"]] = note.get("detail", "")
+    elif kind == "uncaught":
+        hooked.uncaught.append(Where(*note["where"]))
     elif kind == "saved":
         hooked.saved.append(note)
     elif kind == "site":

@@ -20,7 +20,7 @@ MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
 _MOST_LAYERS = 40
 _MOST_NAMED = 3
 _MOST_TRACES = 3
-_INERT = re.compile(r"(?!.*(?://|www\.|:\w+:))[A-Za-z0-9,.;:()'/+=%?-]*")
+_INERT = re.compile(r"(?!.*(?://|www\.|:\w+:))(?:x86_64|[A-Za-z0-9,.;:()'/+=%?-])*")
 
 
 def _ticks(text: str, least: int) -> str:

@@ -100,10 +100,16 @@ def place(observed: Observed, sites: Sites, cases: list[Case], findings: list[Fi
             case.where = list(dict.fromkeys(where for site in own for _, where in site.places))
     for finding in (each for each in findings if each.severity == "error"):
         raised = [each for each in observed.hooked.raised.values() if _caused(each, finding)]
-        if places := [where for each in raised for where in each.places] or _in_failing_processes(
-            observed, sites, finding
-        ):
+        if (
+            places := [where for each in raised for where in each.places]
+            or _in_failing_processes(observed, sites, finding)
+        ) or (places := [each for each in observed.hooked.uncaught if any(_is_at(each, own) for own in finding.where)]):
             finding.where = list(dict.fromkeys(places))
+
+
+def _is_at(seen: Where, printed: Where) -> bool:
+    """A traceback prints the whole path of a file, where the hook gives it from the program's folder."""
+    return bool(seen.file and printed.file and printed.file.endswith(seen.file)) and seen.line == printed.line
 
 
 def _caused(raised: Sighting, finding: Finding) -> bool:

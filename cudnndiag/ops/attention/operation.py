@@ -24,6 +24,7 @@ WAY_OUT = Fix(
     "keep the framework from using cuDNN's attention",
     pytorch="torch.backends.cuda.enable_cudnn_sdp(False)",
     jax='jax.nn.dot_product_attention(..., implementation="xla")',
+    is_way_out=True,
 )
 _FIRST_THAT_WE_BUILD_FOR = (9,)
 _SMOKE = {"shape": "2,4,128,64", "dtype": "f16", "pass": "fwd"}

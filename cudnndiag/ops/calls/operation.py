@@ -52,7 +52,8 @@ class CallOperation(Operation[Call]):
         if not subject.facts.get("in_pytorch") or finding.category not in ("limit", "dtype", "layout", "undetermined"):
             return []
         switch = "with torch.backends.cudnn.flags(enabled=False): ..."
-        return [Fix(f"turn cuDNN off for {subject.noun}; the framework's own kernel may be slower", pytorch=switch)]
+        summary = f"turn cuDNN off for {subject.noun}; the framework's own kernel may be slower"
+        return [Fix(summary, pytorch=switch, is_way_out=True)]
 
 
 OPERATION = CallOperation()

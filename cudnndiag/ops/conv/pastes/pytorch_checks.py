@@ -33,7 +33,7 @@ _HALVES = ("float16", "bfloat16")
 def read(text: str, observed: Observed) -> Iterator[Span]:
     for match in _TYPES.finditer(text):
         fields = _mismatch(match[1], match[3])
-        observed.state("pytorch-mixed-types", match.span(), input=match[1], role=match[2], other=match[3], **fields)
+        observed.state("pytorch-mixed-types", match.span(), role=match[2], **fields)
     for match in _DEVICES.finditer(text):
         observed.state("pytorch-mixed-devices", match.span(), one=match[1] or match[2], other=match[3])
         yield match.span()
@@ -64,13 +64,15 @@ def _channels(x: Shape, w: Shape, expected: int, is_transposed: bool) -> dict[st
 def _mismatch(of_input: str, of_layer: str) -> dict[str, str]:
     given, wanted = _dtype(of_input), _dtype(of_layer)
     places = _is_on_gpu(of_input), _is_on_gpu(of_layer)
-    fields = {}
+    fields = {"input": of_input, "other": of_layer}
     if places == (False, True):
         fields["input_device"] = "CPU"
     elif places == (True, False):
         fields["layer_device"] = "CPU"
     if given and wanted and given != wanted:
         fields["wanted"] = wanted
+        if places[0] == places[1]:
+            fields |= {"input": given, "other": wanted}
         if {given, wanted} <= {"float32", *_HALVES}:
             fields["autocast"] = wanted if wanted in _HALVES else given
         if given in _HALVES:

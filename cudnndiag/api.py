@@ -88,7 +88,7 @@ def diagnose(
             operation_of(passes[0])
             import_module("cudnndiag.render.as_text")
             reports = each_in_turn(sessions, lambda each: examine(each, passes, every, log, each is not sessions[0]))
-            if (speed or every) and not any(each.interrupted for each in reports):
+            if (speed or every) and len(reports) == len(sessions):
                 from cudnndiag.driver.speed import add_speed_of_layer
 
                 add_speed_of_layer(list(zip(sessions, reports, strict=True)), speed, budget, progress)

@@ -261,6 +261,27 @@ def test_a_logged_pass_counts_as_often_as_it_ran(gpu_with):
     validated(json.loads(report.render("json")))
 
 
+@pytest.mark.models
+def test_a_models_layer_counts_once_for_each_place(gpu_with):
+    torch = pytest.importorskip("torch")
+    gpu_with(lambda problem: {1: 3.0, 2: 1.0})
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(8, 8, 3, padding=1) for _ in range(3))).half()
+    with torch.no_grad():
+        (finding,) = cudnndiag.check_model(model, torch.zeros(2, 8, 9, 9).half(), speed=True).findings
+    assert (finding.saving_ms, [place.module for place in finding.places]) == (6.0, ["0", "1", "2"])
+
+
+def test_ctrl_c_keeps_what_was_found(gpu_with):
+    def times(problem):
+        if problem["x"][0] == 2 and "survey_seconds" in requests[-1]:
+            raise KeyboardInterrupt
+        return by_batch(problem)
+
+    requests = gpu_with(times)
+    report = check(batches(2, 30), speed=True)
+    assert (report.interrupted, report.verdict, codes(report)) == (True, "undetermined", ["slow-engine"])
+
+
 def test_a_failed_pass_is_not_timed(gpu_with):
     gpu_with(lambda problem: {1: 1.0}, wrong=lambda problem, _: problem["pass_"] == "wgrad")
     report = speed_of()

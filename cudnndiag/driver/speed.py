@@ -63,6 +63,8 @@ def add_speed_of_layer(
 ) -> None:
     """For each cuDNN in turn. Without `search`, only from the times that --all has taken."""
     for session, report in runs:
+        if any(each.interrupted for _, each in runs):
+            return
         if search:
             add_speed(report, session, (budget or DEFAULT_BUDGET) / len(runs), progress, workers=len(runs))
         else:

@@ -65,11 +65,12 @@ def slow_engine(
     operation, best = runnable(problem), faster.attempt
     before, after = used.timing.median_ms, faster.timing.median_ms
     old, new = used.attempt.label(problem.pass_), best.label(problem.pass_)
-    new += " with other knobs" * (best.id == used.attempt.id)
+    only_knobs = best.id == used.attempt.id
     call = operation.pinning(problem, best)
     call += f", with the knobs {listing(f'{name}={value}' for name, value in best.knobs)}" if best.knobs else ""
     pinned = problem.with_own_workspace().through(faster.timing.api, best.id, best.knobs)
-    candidate = Candidate(f"use {new}, which is {_times(before / after)} as fast", pinned, call)
+    change = f"give {new} other knobs" if only_knobs else f"use {new}"
+    candidate = Candidate(f"{change}, which is {_times(before / after)} as fast", pinned, call)
     candidate = operation.tuning(problem, candidate, used.attempt, best, rank)
     saving = (before - after) * case.timing_counts
     details = _in_all(saving, case.timing_counts)
@@ -81,9 +82,11 @@ def slow_engine(
         candidate = replace(candidate, pytorch=None, jax=None)
         names = listing(dict.fromkeys(each.label(problem.pass_) for each in wrong))
         details.append(f"Do not turn autotuning on for this: it could pick {names}, which failed its check here.")
+    elif candidate.pytorch:
+        details.append("Autotuning applies to every layer, and can pick any engine: check yours with --all.")
     message = (
         f"the {operation.pass_title(problem)} takes {milliseconds(before)} with {old}, "
-        f"and {milliseconds(after)} with {new}"
+        f"and {milliseconds(after)} with {'other knobs' if only_knobs else new}"
     )
     fix = replace(fix_from([candidate], "executed", context), speedup=round(before / after, 2))
     return Finding("slow-engine", message, details, "warning", cases=[case], fixes=[fix], saving_ms=saving)

@@ -4,7 +4,7 @@ One search finds the few records that matter. The others are read only when a tr
 """
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from cudnndiag.logs import tracebacks
 from cudnndiag.logs.drawings import Drawings, NotYetError
 from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Described, Entry, Execution, Failure, Observed, Recovery
+from cudnndiag.logs.other_engines import OtherEngines
+from cudnndiag.logs.planning import Search, builds_plan, follow
 from cudnndiag.logs.reader import Arguments, arguments_of, readers, subject_of_call
 from cudnndiag.logs.records import HEADER, UNKNOWN_CALL, Record, logged_status, record_at
 
@@ -62,6 +64,7 @@ class _Thread:
     record: Record | None = None  # of that call, until it is taken back
     text: str = ""  # of that record
     earlier_success: int = -1  # of that operation, in case this call turns out to have failed
+    search: Search | None = None  # for an engine, if its latest calls were one
     unsettled: Failure | None = None  # a failed status, or a traceback whose meaning the next record may show
 
 
@@ -73,9 +76,9 @@ class LogReader:
         self._ruined: set[str | None] = set()
         self._known: dict[str, _Call | None] = {}
         self._by_drawing: set[str] = set()  # keys of records whose text does not say all
-        self._drawings = Drawings()
+        self._drawings, self._engines = Drawings(), OtherEngines()
         self._waiting = ""  # from a record whose drawing has not come yet
-        self._threads: dict[tuple[str, str] | None, _Thread] = {}
+        self._threads: dict[tuple[str, str] | None, _Thread] = defaultdict(_Thread)
 
     def read(self, records: str) -> None:
         """Whole records, as cuDNN writes them."""
@@ -105,7 +108,7 @@ class LogReader:
                     self._drawings.of, text=records, position=match.start(), more_comes=more_comes
                 )
                 try:
-                    self._follow(record, self._threads.setdefault(record.owner, _Thread()), records, match.start())
+                    self._follow(record, self._threads[record.owner], records, match.start())
                 except NotYetError:
                     records, self._waiting = records[: match.start() - 3], records[match.start() - 3 :]
                     break
@@ -167,17 +170,22 @@ class LogReader:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
                 self._by_drawing.clear()
+            if alike := self._engines.arguments(of_text):
+                self._known[key] = self._entered(alike[0], record.version, alike[1])
+                return self._known[key]
             self._note_device(record)
             arguments = arguments_of(record)
             if record.drawing_was_read and key == of_text:
                 self._by_drawing.add(key)
                 key += record.drawing() or ""
-            self._known[key] = arguments and self._entered(arguments, record.version)
+            call = self._known[key] = arguments and self._entered(arguments, record.version)
+            if call and call.entry:
+                self._engines.remember(record, of_text, call.arguments, call.entry)
         return self._known[key]
 
-    def _entered(self, arguments: Arguments, version: str | None) -> _Call:
+    def _entered(self, arguments: Arguments, version: str | None, entry: Entry | None = None) -> _Call:
         described = arguments.described
-        entry = None if arguments.is_part else self._observed.entry(described)
+        entry = entry or (None if arguments.is_part else self._observed.entry(described))
         if entry and arguments.remark:
             entry.remarks[arguments.remark] = None
         execution = Execution(
@@ -233,6 +241,8 @@ class LogReader:
         elif _builds(record):
             entry.accepted += 1
             entry.described = call.arguments.described
+        if isinstance(call.execution.subject, Problem):
+            thread.search = follow(thread.search, entry.planning, record, (call.execution.id, call.execution.knobs))
 
     def _complaint(self, record: Record, thread: _Thread, context: tracebacks.Context) -> None:
         """A traceback, or a status other than SUCCESS. One call can log both."""
@@ -290,6 +300,8 @@ class LogReader:
                 entry.last_success = thread.earlier_success
             elif _builds(thread.record):
                 entry.accepted -= 1
+                if thread.search and builds_plan(thread.record):
+                    thread.search.refuse_plan()
         thread.record = None
 
     def _recovered(self, record: Record, context: tracebacks.Context) -> None:
@@ -309,7 +321,4 @@ class LogReader:
 
 
 def _builds(record: Record) -> bool:
-    return (
-        record.function.endswith("WorkspaceSize")
-        or "descriptor: type=CUDNN_BACKEND_EXECUTION_PLAN" in record.text[:200]
-    )
+    return record.function.endswith("WorkspaceSize") or builds_plan(record)

@@ -13,6 +13,7 @@ from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
 from cudnndiag.core.where import Where
 from cudnndiag.logs.hook_notes import Hooked
 from cudnndiag.logs.limits import MOST_FAILURES, MOST_OPERATIONS
+from cudnndiag.logs.planning import Planning
 
 _MOST_GAPS = 20
 _MOST_PLACES = 64  # of one failure or message
@@ -95,6 +96,7 @@ class Entry:
     remarks: dict[str, None] = field(default_factory=dict)
     misaligned: dict[Misaligned, Described] = field(default_factory=dict)  # each with the execution that had it
     where: list[Where] = field(default_factory=list)
+    planning: dict[str, Planning] = field(default_factory=dict)  # by process
 
 
 @dataclass

@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from cudnndiag.logs.cleanup import whole_lines
+from cudnndiag.logs.stamps import shape_of, without_prefix
 
 _KINDS = {
     "time": r"(?:\d{4}[-/]\d\d[-/]\d\d[T_-]|)\d\d?:\d\d:\d\d(?:[.,:]\d{1,9}|)(?:Z|[+-]\d\d:?\d\d|)",
@@ -77,6 +78,14 @@ class Prefixes:
             self._adopt(_sample(text))
         return self._split(self._prefix, text) if self._prefix else None
 
+    def of_one_writer(self, text: str) -> tuple[Hashable, str] | None:
+        """The latest writer and its lines, if every line has the first one's prefix but for its times and counters."""
+        if self._prefix is None or self._writer is None:
+            return None
+        shapes = self._prefix.shapes(text[:_LONGEST].partition("\n")[0], self._writer)
+        bare = next(filter(None, (without_prefix(text, shape) for shape in shapes)), None)
+        return (self._writer, bare) if bare else None
+
     def _adopt(self, lines: list[str]) -> float:
         """Infers the prefix anew if the present one misses some lines. Returns the share of lines that have it."""
         fit = self._prefix.fit(lines) if self._prefix else 0.0
@@ -116,6 +125,16 @@ class _Prefix:
         is_spaced = following.count(" ") + following.count("") >= _NEARLY_ALL * len(following)
         self._end = r"(?: |(?=\n)|\Z)" if is_spaced else ""
         self.pattern = re.compile(proper.pattern + self._end)
+        self._by_column = re.compile("".join(f"({column.pattern})" for column in self._columns) + self._end)
+
+    def shapes(self, line: str, writer: tuple[str, ...]) -> list[str]:
+        """Narrower patterns for the prefixes that are like this line's, the fastest first, if it is that writer's."""
+        match = self._by_column.match(line)
+        tokens = list(zip(self._columns, match.groups(), strict=True)) if match else []
+        if not tokens or writer != tuple(token for column, token in tokens if column.is_name):
+            return []
+        shape = "".join(re.escape(token) if column.is_name else shape_of(token) for column, token in tokens)
+        return [shape + " ", shape + r"(?: |(?=\n))"] if self._end else [shape]
 
     def starts(self, line: str) -> bool:
         return bool(self.pattern.match("\n" + line))

@@ -35,9 +35,12 @@ class Record:
     def __init__(self, header: re.Match[str], text: str) -> None:
         self.text = text.strip()
         self.level, self.function = header[1] or "I", header[3]
-        self.version = version_text(int(header[2])) if int(header[2]) else None
+        self.version = _version(header[2])
         self.find_drawing: Callable[[Record], str | None] | None = None  # set by whoever has the records around it
         self.drawing_was_read = False
+        self.is_execution = _is_execution(self.function)
+        match = _OWNER.match(self.text, max(self.text.rfind("Process="), 0))
+        self.owner = (match[1], match[2]) if match else None  # its process and thread; None if it was cut short
 
     def drawing(self) -> str | None:
         """The text with the JSON of this record's graph. Finding it costs time, so it is asked for only at need."""
@@ -45,14 +48,10 @@ class Record:
         return self.find_drawing(self) if self.find_drawing else None
 
     @property
-    def is_execution(self) -> bool:
-        return _is_execution(self.function)
-
-    @cached_property
-    def owner(self) -> tuple[str, str] | None:
-        """Its process and thread. None where the record was cut short."""
-        match = _OWNER.match(self.text, max(self.text.rfind("Process="), 0))
-        return (match[1], match[2]) if match else None
+    def time(self) -> str:
+        """As it is written, since few are ever compared. Empty if it has none."""
+        start = self.text.rfind("! Time: ")
+        return self.text[start + 8 : start + 34] if start >= 0 else ""
 
     @cached_property
     def frames(self) -> list[Frame]:
@@ -81,6 +80,11 @@ class Record:
         return logged_status(self.sections[0].fields.get("status", ""))
 
 
+@lru_cache(maxsize=64)
+def _version(digits: str) -> str | None:
+    return version_text(int(digits)) if int(digits) else None
+
+
 @lru_cache(maxsize=1024)
 def _is_execution(function: str) -> bool:
     return bool(_EXECUTION.fullmatch(function))
@@ -107,9 +111,11 @@ def records_in(text: str) -> Iterator[Record]:
 
 
 def knobs_of(record: Record) -> Knobs:
-    chosen = [
-        (knob_number(name), number_in(value)) for name, value in record.fields.items() if name.startswith(KNOB_PREFIX)
-    ]
+    return chosen_knobs(record.fields)
+
+
+def chosen_knobs(fields: dict[str, str]) -> Knobs:
+    chosen = [(knob_number(name), number_in(value)) for name, value in fields.items() if name.startswith(KNOB_PREFIX)]
     return tuple(
         (knob_name(knob), value)
         for knob, value in sorted((knob, value) for knob, value in chosen if knob is not None and value is not None)

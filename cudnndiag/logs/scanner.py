@@ -21,6 +21,7 @@ from cudnndiag.logs.signs import has_sign
 _BATCH = 1 << 18
 _MOST_HELD = 1 << 19  # without a record's start in it
 _MOST_LAYERS = 5
+_LONGEST_HEADER = 400  # with its prefix
 _EDGE = 1 << 13  # a message may reach this far into a block that has no sign of one
 _UNTIDY_LINE = re.compile(r"\n(?![iwe]! |[IWE]! CuDNN |\n|\Z)")
 _UNTIDY_CHARACTERS = "\r\x1b\0\t"
@@ -84,6 +85,9 @@ class Scanner:
         if not self._inner and _is_clean_log(text):
             yield Piece(text, "", writer=self._writer)
             return
+        if pieces := self._clean_behind_prefix(text):
+            yield from pieces
+            return
         self.ranks.note(text)
         if self._depth == 0 or not self._inner:
             yield Piece("", "", writer=self._writer, logged_as_error=lines_logged_as_errors(text))
@@ -93,6 +97,18 @@ class Scanner:
             return
         for key, share in (shares or {None: text}).items():
             yield from self._scanner_of(key).feed(share)
+
+    def _clean_behind_prefix(self, text: str) -> list[Piece]:
+        """Nothing unless the text is one writer's clean log, which holds no message whose rank or level matters."""
+        start = text[:_LONGEST_HEADER].partition("\n")[0]
+        share = self._prefixes.of_one_writer(text) if "! CuDNN (v" in start else None
+        if share is None or lines_logged_as_errors(start.partition("! CuDNN (v")[0]):
+            return []
+        inner = self._inner.get(share[0])
+        if inner is None or inner._inner or not _is_clean_log(share[1]):
+            return []
+        self._latest = inner
+        return [*inner.finish(), Piece(share[1], "", writer=inner._writer)]
 
     def _shares(self, text: str) -> dict[Hashable, str] | None:
         """Each writer's text, without its outermost layer. None if there is no such layer."""

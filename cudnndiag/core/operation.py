@@ -17,6 +17,14 @@ S = TypeVar("S", bound=Subject)
 P = TypeVar("P", bound=Problem)
 
 
+class InputSizes(NamedTuple):
+    """A problem in two parts: what the model fixes for all passes of a layer, and the sizes that its input sets."""
+
+    layer: Hashable
+    sizes: dict[str, int]  # by the names that a message gives them
+    growing: str | None = None  # the one that generating a sequence raises with each call
+
+
 class Operation(Generic[S]):
     """One that is read from texts and explained. `assumed` names the fields that a text did not give."""
 
@@ -145,6 +153,13 @@ class RunnableOperation(Operation[S], Generic[S, P]):
     def faults_of_execution(self, problem: P) -> list[Finding]:
         """What the arguments of a logged execution show to be wrong, though it returned SUCCESS."""
         return []
+
+    def input_sizes(self, problem: P) -> InputSizes | None:
+        return None
+
+    def against_replanning(self, padding: str, multiples: Mapping[str, int], tuned: bool) -> list[Fix]:
+        """For sizes that keep changing. `padding` says in words to pad each to its multiple."""
+        return [Fix(padding)]
 
     def has_known_fault(self, problem: P, fault: Mapping[str, Any], attempt: Attempt) -> bool:
         """For a row of its own data/known_faults.toml that applies to this version and GPU."""

@@ -16,6 +16,10 @@ def exact_size(count: int) -> str:
     return f"{count:,} bytes" + (f" ({size(count)})" if count >= 1 << 20 else "")
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+
+
 def commas(numbers: Iterable[object]) -> str:
     return ",".join(map(str, numbers))
 

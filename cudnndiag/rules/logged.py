@@ -9,14 +9,16 @@ from cudnndiag.core.finding import Finding, merged
 from cudnndiag.core.registry import operation_of, runnable
 from cudnndiag.core.report import Report
 from cudnndiag.core.status import SUCCESS
-from cudnndiag.core.subjects import Knobs, Problem
+from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.where import Where
 from cudnndiag.core.words import listing, plural
 from cudnndiag.logs.observed import Entry, Failure, Observed
 from cudnndiag.rules.attribution import as_run, failures_by_subject, overcome
+from cudnndiag.rules.changing_shapes import changing_shapes
 from cudnndiag.rules.diagnose import diagnose
 from cudnndiag.rules.earlier_fault import take_earlier_fault
 from cudnndiag.rules.fixes import offer_untested
+from cudnndiag.rules.late_engine import late_engines
 from cudnndiag.rules.log_verdict import conclude_log
 from cudnndiag.rules.messages import stated
 from cudnndiag.rules.own_tensors import verify_cases
@@ -34,7 +36,7 @@ def report_of(
     earlier = take_earlier_fault(observed)
     adopt_raised(observed)
     by_subject, sites = failures_by_subject(observed), Sites(observed.hooked)
-    cases: list[Case] = []
+    by_key: dict[Subject, Case] = {}
     findings = [*filter(None, [earlier]), *known]
     searched = 0
     for key in dict.fromkeys([*observed.entries, *by_subject]):
@@ -47,8 +49,10 @@ def report_of(
         if not case.subject.is_blank:
             for finding in own:
                 finding.cases = [case]
-            cases.append(case)
+            by_key[key] = case
         findings += own
+    cases = list(by_key.values())
+    findings += changing_shapes(observed, by_key) + late_engines(observed, by_key)
     findings = _with_cuda_errors(findings, observed)
     findings = merged(stated(observed, findings) + _notes(observed, searched, findings))
     place(observed, sites, cases, findings)

@@ -8,7 +8,7 @@ from typing import Any
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Attempt, Case, Environment, Shortage
 from cudnndiag.core.finding import Alternative, Candidate, Finding, Fix
-from cudnndiag.core.operation import LayerOperation, Size
+from cudnndiag.core.operation import InputSizes, LayerOperation, Size
 from cudnndiag.core.resources import data_of
 from cudnndiag.core.status import version_tuple
 from cudnndiag.core.subjects import Problem, Subject
@@ -88,6 +88,15 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
 
     def ways_out(self, subject: Attention | Sketch, finding: Finding) -> list[Fix]:
         return [] if finding.category == "alloc" or finding.code == "settings-exclude-all" else [WAY_OUT]
+
+    def input_sizes(self, problem: Attention) -> InputSizes:
+        layer = (problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.dtype, problem.mask)
+        sizes = {"batch size": problem.batch, "query length": problem.length, "key length": problem.kv_length}
+        return InputSizes(layer, sizes, growing="key length")
+
+    def against_replanning(self, padding: str, multiples: Mapping[str, int], tuned: bool) -> list[Fix]:
+        masking = ", and mask the padding, as a cache of fixed size does" if "key length" in multiples else ""
+        return [Fix(padding + masking), WAY_OUT]
 
     def explain(self, subject: Attention | Sketch, attempt: Attempt, environment: Environment) -> list[Finding]:
         return reasons.without_sizes(attempt, environment)

@@ -10,12 +10,12 @@ from cudnndiag.core.engines import algorithm_name
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Attempt, Case, Check, Environment
 from cudnndiag.core.finding import Alternative, Candidate, Finding, Fix
-from cudnndiag.core.operation import LayerOperation, Size
+from cudnndiag.core.operation import InputSizes, LayerOperation, Size
 from cudnndiag.core.status import is_kind, version_number, version_tuple
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.core.suite import Layer
 from cudnndiag.core.words import size
-from cudnndiag.ops.conv import simplify, wording
+from cudnndiag.ops.conv import replanning, simplify, wording
 from cudnndiag.ops.conv.blocks import pytorch_blocks
 from cudnndiag.ops.conv.conv import APIS, PASS_NAMES, PASSES, RESULTS, Conv, Fragment
 from cudnndiag.ops.conv.describe import describe
@@ -137,6 +137,12 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
     def is_blocked(self, problem: Conv, attempt: Attempt, environment: Environment) -> bool:
         version = version_number(environment.cudnn_version or "0")
         return attempt.api == "graph" and pytorch_blocks(problem, attempt.id, version, environment.sm)
+
+    def input_sizes(self, problem: Conv) -> InputSizes:
+        return replanning.input_sizes(problem)
+
+    def against_replanning(self, padding: str, multiples: Mapping[str, int], tuned: bool) -> list[Fix]:
+        return replanning.fixes(padding, multiples, tuned)
 
     def why_uninformative(self, problem: Conv) -> str:
         if not problem.alpha:

@@ -4,7 +4,9 @@ import argparse
 import compileall
 import ctypes
 import json
+import lzma
 import os
+import resource
 import signal
 import statistics
 import subprocess
@@ -87,15 +89,49 @@ def prediction(arguments):
     )
 
 
+def processor_seconds(words):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    elapsed = once(words)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return elapsed, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def against_a_line_loop(name, path, target, repeats):
+    """Processor time is given too, since other work on the machine disturbs it less."""
+    commands = [*TOOL, "log", path], [sys.executable, "-c", LINE_LOOP, path]
+    rounds = [[seconds for words in commands for seconds in processor_seconds(words)] for _ in range(repeats + 1)]
+    ours, our_work, loop, loop_work = map(statistics.median, zip(*rounds[1:], strict=True))
+    measured = f"{ours:.2f} s, {ours / loop:.1f} times a line loop's {loop:.2f} s"
+    name = f"{name}, {os.path.getsize(path) / 1e6:.0f} MB"
+    return row(
+        name,
+        f"{measured}; {our_work / loop_work:.1f} times in processor time",
+        f"{target} times",
+        ours <= target * loop,
+    )
+
+
+def autotuning_log(arguments):
+    """Three steps of ResNet-18 with cudnn.benchmark on an H100, whole, with its times cut to tenths of a second."""
+    with tempfile.NamedTemporaryFile() as unpacked:
+        unpacked.write(lzma.decompress((HERE / "resnet18-autotuning.log.xz").read_bytes()))
+        unpacked.flush()
+        yield against_a_line_loop("log of autotuning", unpacked.name, 3, arguments.repeats)
+
+
 def log(arguments):
     if not arguments.log:
         return
     words = [*TOOL, "log", arguments.log]
-    ours, loop = side_by_side(arguments.repeats, words, [sys.executable, "-c", LINE_LOOP, arguments.log])
-    size = f"{arguments.log.stat().st_size / 1e6:.0f} MB"
-    yield row(
-        f"log, {size}", f"{ours:.2f} s, {ours / loop:.1f} times a line loop's {loop:.2f} s", "3 times", ours <= 3 * loop
-    )
+    yield against_a_line_loop("log", arguments.log, 2.5, arguments.repeats)
+    with tempfile.NamedTemporaryFile("w") as stamped, arguments.log.open() as lines:
+        for number, line in enumerate(lines):  # as GitHub Actions writes them, each with a time of its own
+            seconds, fraction = divmod(number * 997, 10**7)
+            stamped.write(
+                f"2025-03-01T{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}.{fraction:07}Z {line}"
+            )
+        stamped.flush()
+        yield against_a_line_loop("log with timestamps", stamped.name, 4, arguments.repeats)
     with tempfile.NamedTemporaryFile() as longer:
         for _ in range(10):
             longer.write(arguments.log.read_bytes())
@@ -244,7 +280,7 @@ def faults(arguments):
 
 
 if __name__ == "__main__":
-    every = (start_up, prediction, log, fast_output, gpu, attention, hook, faults)
+    every = (start_up, prediction, log, autotuning_log, fast_output, gpu, attention, hook, faults)
     groups = {group.__name__: group for group in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; default: all that can run here")

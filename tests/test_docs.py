@@ -100,7 +100,12 @@ def test_the_api_is_documented_and_loads_no_cuda():
 
 @pytest.mark.parametrize(
     ("words", "offered"),
-    [("do", "doctor"), ("conv --dtype b", "bf16"), ("check --target h2", "h200"), ("explain chan", "channel-mismatch")],
+    [
+        ("do", "doctor"),
+        ("conv --dtype b", "bf16"),
+        ("check --target h2", "h200"),
+        ("explain chann", "channel-mismatch"),
+    ],
 )
 def test_shell_completion(words, offered):
     variables = {"COMP_WORDS": f"cudnndiag {words}", "COMP_CWORD": str(len(words.split()))}

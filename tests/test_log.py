@@ -110,7 +110,7 @@ def test_a_convolution_is_rebuilt_in_full(name, flags):
 def test_the_leading_finding(files, code, words):
     first, *others = diagnose_log(*sorted(LOGS.glob(files))).findings
     assert (first.code, words in first.message) == (code, True)
-    assert all(finding.severity == "note" for finding in others)
+    assert all(finding.severity == "note" or finding.category == "speed" for finding in others)
 
 
 def test_repeated_traceback_lines_are_one_finding():

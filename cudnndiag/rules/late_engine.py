@@ -15,8 +15,8 @@ from cudnndiag.logs.planning import Planning, Way
 _FEWEST_PASSED = 3  # cuDNN's second and third choices are about as fast as its first
 _MOST_SHOWN = 4
 _CAUSE = (
-    "PyTorch does this in silence when it cannot allocate a plan's workspace, and keeps the late engine from then on. "
-    "Engines that need little workspace can be many times slower; the log does not show how long a kernel runs."
+    "PyTorch does this in silence when it cannot allocate a plan's workspace, or when an errata file blocks it. "
+    "A late engine can be many times slower; the log does not show how long a kernel runs."
 )
 
 

@@ -37,7 +37,7 @@ def test_a_bias_fault_is_mended_and_shrunk_to_what_it_needs(shrunk):
     report, smallest = shrunk("--shape 4,8,200,64 --kv-heads 2 --bias-shape 4,1,1,200 --mask causal", is_wrong)
     assert (smallest.q, smallest.v, smallest.bias, smallest.mask) == ((1, 1, 2, 8), (1, 1, 5, 8), (1, 1, 1, 5), "none")
     finding = report.findings[0]
-    assert any("It needs query length 2 and key length 5" in detail for detail in finding.details)
+    assert any("made smaller: query length 2 and key length 5" in detail for detail in finding.details)
     fix = finding.fixes[0]
     assert (finding.code, fix.proof, fix.changes_layer) == ("wrong-result", "executed", False)
     assert {each.bias for each in convs_of(fix.command)} == {(4, 1, 200, 200)}

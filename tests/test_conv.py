@@ -114,7 +114,7 @@ def test_a_refusal_shrinks_to_its_essence():
     smallest = report.convolutions[-1]
     assert smallest.minimized
     assert elements(smallest.conv) < 10
-    assert "It needs filter channels 2" in report.findings[0].details[-2]
+    assert "made smaller: filter channels 2" in report.findings[0].details[-2]
     assert "batch, input height" in report.findings[0].details[-1]
 
 

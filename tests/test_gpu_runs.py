@@ -130,7 +130,7 @@ def test_a_wrong_gradient_shrinks(machine):
     assert [attempt.outcome for attempt in smallest.attempts] == ["wrong"]
     assert elements(smallest.conv) * 100 <= elements(conv)
     assert "index = 70" in smallest.repro
-    assert any("It needs" in detail for detail in report.findings[0].details)
+    assert any("It stops failing" in detail for detail in report.findings[0].details)
     validated(json.loads(report.render("json")))
 
 

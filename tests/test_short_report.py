@@ -91,7 +91,7 @@ def test_markdown_names_driver_system_and_framework(monkeypatch, tmp_path, first
     report = diagnose(convs_of("--shape 2,8,9,9 --api graph"))
     assert system.installed_frameworks([tmp_path]) == {"PyTorch": "2.7.1+cu126"}
     unfolded = report.render("markdown").partition("<details>")[0]
-    assert all(part in unfolded for part in ("| Driver | 580.95.05 |", "| System | Some Linux 7 (Linux", "| Framework"))
+    assert all(part in unfolded for part in ("| Driver | 580.95.05 |", "| System | Some Linux 7, Linux", "| Framework"))
     assert json.loads(report.render("json"))["environment"]["driver_release"] == "580.95.05"
 
 

@@ -134,7 +134,7 @@ class Shrinker:
             if other in self._recurs:
                 (needless if self._recurs[other] else needed).append(name)
         if edges:
-            lines.append(f"It needs {listing(edges)}: with any of these one step smaller, it no longer fails.")
+            lines.append(f"It stops failing if any of these is made smaller: {listing(edges)}.")
         if needed:
             lines.append(f"The failure also depends on: {', '.join(needed)}.")
         if needless:

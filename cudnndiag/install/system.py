@@ -35,9 +35,9 @@ def operating_system() -> str:
     if not hasattr(os, "uname"):
         return sys.platform
     system = os.uname()
-    kernel = f"{system.sysname} {system.release}, {system.machine}"
+    kernel = f"{system.sysname} {system.release} on {system.machine}"
     name = next(filter(None, (_PRETTY_NAME.search(_text_of(file)) for file in _RELEASE_FILES)), None)
-    return f"{name[1]} ({kernel})" if name else kernel
+    return f"{name[1]}, {kernel}" if name else kernel
 
 
 def installed_frameworks(folders: Iterable[Path]) -> dict[str, str]:

@@ -54,17 +54,23 @@ def _in_brief(report: Report, room: int) -> Iterator[Line]:
     grave = [finding for finding in report.findings if finding.severity != "note"]
     # Whoever pastes a traceback after which cuDNN went on is asking about that very traceback.
     unseen = set(ABOUT_THE_LOG) - ({"recovered-error"} if report.log_was_seen and not grave else set())
-    notes = [each for each in report.findings if each.severity == "note" and each.code not in unseen][:_MOST_NOTES]
+    notes = [each for each in report.findings if each.severity == "note" and each.code not in unseen]
+    notes = [each for each in notes if not _was_expected(each)][:_MOST_NOTES]
     findings = list(_findings(report, grave, notes, room))
     circumstances = list(_circumstances(report))
     if report.verdict != "ok" and grave:
-        yield from (*findings, Line(), *(line._replace(indent=0) for line in circumstances))
+        yield from (*findings, *[Line()] * bool(circumstances), *(line._replace(indent=0) for line in circumstances))
     else:
         yield from (*circumstances, *findings)
     cases = [*chart_lines(report), *text_cases.in_brief(report)]
     yield from (*cases, Line()) if cases else ()
     if rest := _rest(report, [*grave[:_MOST_IN_BRIEF], *notes], bool(cases)):
         yield Line(f"--verbose adds {rest}.", style="dim")
+
+
+def _was_expected(finding: Finding) -> bool:
+    """A suite asked for this very failure."""
+    return bool(finding.cases) and all(case.as_expected and case.verdict == "failed" for case in finding.cases)
 
 
 def _findings(report: Report, grave: list[Finding], notes: list[Finding], room: int) -> Iterator[Line]:

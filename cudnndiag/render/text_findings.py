@@ -39,14 +39,15 @@ def in_full(report: Report, finding: Finding) -> Iterator[Line]:
 def leading(report: Report, finding: Finding, room: int) -> list[Line]:
     """The cause, the place and the best fix. The explanation follows the fix where it would push that out of `room`."""
     head = [title(finding), *_place(report, finding)]
-    explanation = [Line(detail, 2) for detail in finding.details]
-    if evidence := evidence_line(finding):
-        explanation.append(Line(shorten(evidence, _LONGEST_EVIDENCE), 2))
+    details = [Line(detail, 2) for detail in finding.details]
+    quoted = [Line(shorten(evidence, _LONGEST_EVIDENCE), 2) for evidence in filter(None, [evidence_line(finding)])]
     fix = [line for best in finding.fixes[:1] for line in _fix(best)]
     if not fix and finding.severity != "note":
-        fix = [command_line(text) for layer in _named_layers(report, finding)[:1] for text in commands(layer)[:1]]
-        return head + fix + explanation
-    return head + explanation + fix if height(head + explanation + fix) <= room else head + fix + explanation
+        runs = [command_line(text) for layer in _named_layers(report, finding)[:1] for text in commands(layer)[:1]]
+        return head + runs + details + quoted
+    if height(head + details + quoted + fix) <= room:
+        return head + details + quoted + fix
+    return head + details + fix + quoted if height(head + details + fix) <= room else head + fix + details + quoted
 
 
 def in_brief(report: Report, finding: Finding) -> Iterator[Line]:
@@ -73,16 +74,16 @@ def _place(report: Report, finding: Finding) -> Iterator[Line]:
         yield Line(indent=2, lead=place)
     if named := _named_layers(report, finding):
         more = f", and in {plural(len(named) - 1, 'more layer')}" if named[1:] else ""
-        yield Line(_in_layer(named[0]) + more, 2)
+        yield Line(_in_layer(named[0], with_label=bool(named[0][0].name) or not place) + more, 2)
 
 
 def _named_layers(report: Report, finding: Finding) -> list[list[Case]]:
     return [layer for layer in layers(concerned(report, finding)) if outline(layer[0])]
 
 
-def _in_layer(layer: list[Case]) -> str:
+def _in_layer(layer: list[Case], with_label: bool = True) -> str:
     passes = ", ".join(dict.fromkeys(map(pass_name, layer)))
-    return f"in {layer_line(layer[0])}" + (passes and f" ({passes})")
+    return f"in {(layer_line if with_label else outline)(layer[0])}" + (passes and f" ({passes})")
 
 
 def _fix(fix: Fix) -> Iterator[Line]:

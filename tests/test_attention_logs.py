@@ -82,7 +82,7 @@ def test_alibi_a_right_bound_unequal_heads_and_dbias_are_never_verified():
 def test_other_kinds_are_listed_and_replayed_as_graphs(name):
     report = diagnose_log(text=log_text(f"built-{name}"))
     assert {(type(case.as_logged), case.command) for case in report.attentions} == {(Graph, None)}
-    assert "replayed but not verified" in report.render()
+    assert "replayed but not verified" in report.render(verbose=True)
     assert len(json.loads(report.render("json"))["attentions"]) == len(report.cases)
 
 

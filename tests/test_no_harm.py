@@ -141,7 +141,7 @@ def test_a_file_that_cannot_be_renamed_over_is_rewritten(tmp_path, monkeypatch, 
 @pytest.mark.parametrize("rules", [None, {"version": 1, "rules": []}])
 def test_errata_rules_are_saved_if_there_are_any(here, monkeypatch, capsys, rules):
     monkeypatch.setattr("cudnndiag.rules.fixes.errata_file", lambda report: rules)
-    flags = {"save_errata": "errata.json", "output": None, "format": "text", "fail_on": "error"}
+    flags = {"save_errata": "errata.json", "output": None, "format": "text", "fail_on": "error", "verbose": False}
     assert output.deliver(Report("failed", "executed", "wrong values"), flags) == 1
     assert ("are in errata.json" if rules else "no errata rule") in capsys.readouterr().out
     saved = here / "errata.json"

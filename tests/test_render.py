@@ -61,7 +61,7 @@ def test_markdown_holds_foreign_text_only_as_code():
     outside_code = re.sub(r"<code.*?</code>", "", html, flags=re.DOTALL)
     assert "@octocat" in html
     assert not re.search(r"@octocat|<img|<a |#1|<h1", outside_code)
-    assert outside_code.count("<details>") == outside_code.count("</details>") == 3
+    assert outside_code.count("<details>") == outside_code.count("</details>") == 4
 
 
 def test_markdown_stays_under_the_limit_and_keeps_what_matters():
@@ -158,6 +158,7 @@ def test_harmless_words_stay(text):
 @pytest.mark.parametrize("format", ["text", "markdown", "json", "junit"])
 def test_a_case_keeps_its_name(name, format):
     case = Case(conv_of("--shape 2,8,9,9"), verdict="ok", name=name)
-    text = Report("failed", "rules", f"{name} failed for someone@elsewhere", convolutions=[case]).render(format)
+    report = Report("failed", "rules", f"{name} failed for someone@elsewhere", convolutions=[case])
+    text = report.render(format, verbose=True)
     assert text.replace("`", "").count(name) == 2
     assert "someone" not in text

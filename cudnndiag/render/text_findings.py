@@ -9,7 +9,7 @@ from cudnndiag.core.report import Report
 from cudnndiag.core.where import where_text
 from cudnndiag.core.words import plural, shorten
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, outline, pass_name
-from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline
+from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline, is_way_out
 from cudnndiag.render.lines import STYLES, Line, height
 
 _MOST_NAMED = 3
@@ -45,9 +45,14 @@ def leading(report: Report, finding: Finding, room: int) -> list[Line]:
     if not fix and finding.severity != "note":
         runs = [command_line(text) for layer in _named_layers(report, finding)[:1] for text in commands(layer)[:1]]
         return head + runs + details + quoted
+    # Where the best fix is no line that one can paste, a line that gets the program going again follows it.
+    ways_out = [] if not fix or finding.fixes[0].pytorch else list(filter(is_way_out, finding.fixes))
+    way_out = [line for each in ways_out[:1] for line in _fix(each)]
     if height(head + details + quoted + fix) <= room:
-        return head + details + quoted + fix
-    return head + details + fix + quoted if height(head + details + fix) <= room else head + fix + details + quoted
+        return head + details + quoted + fix + way_out
+    if height(head + details + fix) <= room:
+        return head + details + fix + way_out + quoted
+    return head + fix + way_out + details + quoted
 
 
 def in_brief(report: Report, finding: Finding) -> Iterator[Line]:

@@ -8,7 +8,10 @@ import time
 
 import pytest
 
+from cudnndiag import Settings
+from cudnndiag.commands.hunt import hunt
 from tests.support import COMMAND, DATA, ENVIRONMENT
+from tests.support.scripted import ran, script_worker
 from tests.test_worker_faults import wait_for
 
 LOG = DATA / "logs/torch-conv-bias-relu.log.xz"
@@ -94,3 +97,16 @@ def test_a_log_that_never_ends():
     os.close(writing)
     os.close(reading)
     assert (code, "error[tensor-too-large]" in text, "was not read" in text) == (130, True, True), text
+
+
+def test_a_hunt(monkeypatch):
+    answered = []
+    script_worker(monkeypatch, lambda request: answered.append(request) or [ran(0)])
+
+    def progress(what, done, total):
+        if len(answered) > 10:
+            raise KeyboardInterrupt
+
+    report = hunt(Settings(), 60, 0, jobs=1, progress=progress)
+    assert (report.verdict, report.basis.compared > 0) == ("undetermined", True)
+    assert all(part in report.render() for part in ("right results", "This was interrupted"))

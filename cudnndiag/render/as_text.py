@@ -9,7 +9,7 @@ from cudnndiag.core.words import listing, plural
 from cudnndiag.render import text_cases, text_findings
 from cudnndiag.render.cases import layer_line, outline
 from cudnndiag.render.environment import environments_in_brief, environments_in_full
-from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED, is_way_out
+from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED
 from cudnndiag.render.lines import STYLES, Line, height, plain, table
 from cudnndiag.render.safe import keeping_case_names
 from cudnndiag.render.speed import chart_lines
@@ -108,7 +108,7 @@ def _rest(report: Report, shown: list[Finding], with_cases: bool) -> str:
     parts = {
         plural(hidden, "more finding" if shown else "note"): hidden,
         "the reasons": report.verdict == "ok" and not report.log_was_seen and any(each.details for each in shown),
-        "other fixes": any(not is_way_out(fix) for finding in shown for fix in finding.fixes[1:]),
+        "other fixes": any(each.fixes != text_findings.best_fixes(each) for each in shown),
         "each check": report.sections,
         "each pass": report.cases and not with_cases,
         "the loaded files": any(each.libraries for each in (report.environment, *report.other_environments)),

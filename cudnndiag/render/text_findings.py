@@ -45,14 +45,18 @@ def leading(report: Report, finding: Finding, room: int) -> list[Line]:
     if not fix and finding.severity != "note":
         runs = [command_line(text) for layer in _named_layers(report, finding)[:1] for text in commands(layer)[:1]]
         return head + runs + details + quoted
-    # Where the best fix is no line that one can paste, a line that gets the program going again follows it.
-    ways_out = [] if not fix or finding.fixes[0].pytorch else list(filter(is_way_out, finding.fixes))
-    way_out = [line for each in ways_out[:1] for line in _fix(each)]
+    way_out = [line for each in best_fixes(finding)[1:] for line in _fix(each)]
     if height(head + details + quoted + fix) <= room:
         return head + details + quoted + fix + way_out
     if height(head + details + fix) <= room:
         return head + details + fix + way_out + quoted
     return head + fix + way_out + details + quoted
+
+
+def best_fixes(finding: Finding) -> list[Fix]:
+    """Where the first has no line for PyTorch, a way to get the program going again follows it."""
+    best = finding.fixes[:1]
+    return best if not best or best[0].pytorch else best + list(filter(is_way_out, finding.fixes))[:1]
 
 
 def in_brief(report: Report, finding: Finding) -> Iterator[Line]:

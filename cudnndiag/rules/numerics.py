@@ -79,7 +79,7 @@ def _damage(problem: Problem, check: Check) -> Iterator[str]:
         where = f", in {listing(check.damaged_tensors)}" if check.damaged_tensors else ""
         yield f"of {plural(check.elements, 'element')}: {kinds}{where}" + (" (all are zero)" if check.all_zero else "")
     if check.wrong:
-        allowed = f"{check.tolerance:.3g} was allowed" if check.tolerance else "a right result is exact"
+        allowed = f"{check.tolerance:.3g} was allowed" if check.tolerance else "these inputs leave no room for rounding"
         if check.tolerance_used:
             allowed = f"the worst is {check.tolerance_used:,.1f} times what rounding can explain"
         yield f"off by up to {check.max_error:.6g}, on values up to {check.peak:.6g}; {allowed}"
@@ -89,7 +89,7 @@ def _damage(problem: Problem, check: Check) -> Iterator[str]:
         )
         got = "not a number" if check.example.got is None else f"{check.example.got:.6g}"
         name = runnable(problem).result_name(problem, check)
-        yield f"within [{ranges}]; {name}{list(check.example.position)} is {got}, not {check.example.expected:.6g}"
+        yield f"all at indices [{ranges}]; {name}{list(check.example.position)} is {got}, not {check.example.expected:.6g}"
     for stray in check.strays:
         yield f"{plural(stray.bytes, 'byte')} changed {stray.place}, the first at byte {stray.offset:,}"
     if check.varies:

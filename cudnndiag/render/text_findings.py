@@ -9,7 +9,7 @@ from cudnndiag.core.report import Report
 from cudnndiag.core.where import where_text
 from cudnndiag.core.words import plural, shorten
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, outline, pass_name
-from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline, is_way_out
+from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.lines import STYLES, Line, height
 
 _MOST_NAMED = 3
@@ -56,7 +56,7 @@ def leading(report: Report, finding: Finding, room: int) -> list[Line]:
 def best_fixes(finding: Finding) -> list[Fix]:
     """Where the first has no line for PyTorch, a way to get the program going again follows it."""
     best = finding.fixes[:1]
-    return best if not best or best[0].pytorch else best + list(filter(is_way_out, finding.fixes))[:1]
+    return best if not best or best[0].pytorch else best + [fix for fix in finding.fixes if fix.is_way_out][:1]
 
 
 def in_brief(report: Report, finding: Finding) -> Iterator[Line]:

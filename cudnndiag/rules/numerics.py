@@ -89,7 +89,8 @@ def _damage(problem: Problem, check: Check) -> Iterator[str]:
         )
         got = "not a number" if check.example.got is None else f"{check.example.got:.6g}"
         name = runnable(problem).result_name(problem, check)
-        yield f"all at indices [{ranges}]; {name}{list(check.example.position)} is {got}, not {check.example.expected:.6g}"
+        example = f"{name}{list(check.example.position)} is {got}, not {check.example.expected:.6g}"
+        yield f"all at indices [{ranges}]; {example}"
     for stray in check.strays:
         yield f"{plural(stray.bytes, 'byte')} changed {stray.place}, the first at byte {stray.offset:,}"
     if check.varies:

@@ -18,7 +18,7 @@ from cudnndiag.core.registry import operation_of, syntax_named
 from cudnndiag.core.report import Progress, Report, no_progress
 from cudnndiag.core.resources import table
 from cudnndiag.core.settings import Settings, as_list, words_of
-from cudnndiag.core.subjects import Problem
+from cudnndiag.core.subjects import Problem, passes_in
 from cudnndiag.core.timing import check_budget
 from cudnndiag.core.words import shell_path
 from cudnndiag.ops.conv.conv import Conv
@@ -30,25 +30,26 @@ if TYPE_CHECKING:
 File = str | PathLike[str]
 
 
-def convolution(**options: object) -> list[Conv]:
+def convolution(*, name: str | None = None, **options: object) -> list[Conv]:
     """Describe a layer, and get one `Conv` for each of its passes.
 
     The keywords are the flags of `cudnndiag conv`, with `_` for `-`, and `pass_` for `--pass`.
+    Reports call the layer by its `name`.
     Raises `InputError` for an unknown keyword or a value that cannot be read.
     """
-    return describe(options)
+    return [conv.named(name) for conv in describe(options)]
 
 
-def attention(**options: object) -> list["Attention"]:
+def attention(*, name: str | None = None, **options: object) -> list["Attention"]:
     """Describe an attention, and get one `Attention` for each of its passes.
 
     The keywords are the flags of `cudnndiag attention`, written as for `convolution`.
     """
-    return list(syntax_named("attention").describe(options))
+    return [each.named(name) for each in syntax_named("attention").describe(options)]
 
 
 def diagnose(
-    convs: Problem | Sequence[Problem],
+    convs: Problem | Sequence[Problem | Sequence[Problem]],
     settings: Settings | Sequence[Settings] | None = None,
     *,
     every: bool = False,
@@ -67,9 +68,7 @@ def diagnose(
     """
     from cudnndiag.driver.session import Session
 
-    passes = [convs] if isinstance(convs, Problem) else list(convs)
-    if not passes:
-        raise InputError("there is nothing to diagnose.")
+    passes = passes_in(convs)
     if every and any(problem.pinned is not None for problem in passes):
         raise InputError("--all tries every algorithm and engine, so it cannot go with --algo or --engine.")
     if repro not in (None, "c", "torch"):
@@ -131,6 +130,8 @@ def diagnose_log(
 
     if (text is None) == (not paths):
         raise InputError("diagnose_log takes either paths or text=.")
+    if not all(isinstance(path, str | PathLike) for path in paths) or not isinstance(text, str | None):
+        raise InputError("diagnose_log takes each path as an argument of its own, or a str as text=.")
     check_budget(budget, speed)
     settings = settings or (replay if isinstance(replay, Settings) else Settings())
 

@@ -16,24 +16,29 @@ def _names() -> list[str]:
     return [entry.get("code") or entry["status"].removeprefix("CUDNN_STATUS_") for entry in all_entries()]
 
 
-@click.command("explain", short_help="Explain a finding's code or a cuDNN status.")
-@click.argument("name", required=False, shell_complete=shared.completer(_names))
+@click.command("explain", short_help="Explain an error, a finding's code or a cuDNN status.")
+@click.argument("words", nargs=-1, shell_complete=shared.completer(_names))
 @click.option("--format", type=click.Choice(["text", "markdown", "json"]), default="text", help="Default: text.")
 @click.option("--output", type=click.Path(dir_okay=False), help="Write it to this file.")
-def command(name: str | None, **flags: Any) -> int:
-    """Explain a finding's code, or a cuDNN status by name or number. Without NAME, list them all.
+def command(words: tuple[str, ...], **flags: Any) -> int:
+    """Explain an error in its own words, a finding's code, or a cuDNN status by name or number.
+
+    Without WORDS, list all codes and statuses.
 
     \b
     Examples:
       cudnndiag explain channel-mismatch
       cudnndiag explain BAD_PARAM
       cudnndiag explain 3
+      cudnndiag explain "unable to find an engine"
     """
+    from cudnndiag.commands.explain import explanation_of
     from cudnndiag.core import catalog
     from cudnndiag.render import explanations, lines
 
     output.check_destinations(flags)
-    entries = [catalog.look_up(name)] if name is not None else catalog.all_entries()
+    name = " ".join(words) if words else None
+    entries = [explanation_of(name)] if name is not None else catalog.all_entries()
     content = list(explanations.lines(entries[0]) if name else explanations.index(entries))
     if flags["format"] == "json":
         text = json.dumps(entries[0] if name else entries, indent=2) + "\n"

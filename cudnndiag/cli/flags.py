@@ -92,7 +92,7 @@ def machine(several: bool = False, target: bool = True, replay_only: bool = Fals
     target_flag = click.option(
         "--target",
         metavar="NAME|FILE",
-        help="Run nothing; ask cuDNN about this GPU: h100, h200, sm75 to sm120, or a file from doctor --save-device.",
+        help="Run nothing; ask cuDNN about this GPU: H100, A100, 'RTX 4090', sm86, or a file of doctor --save-device.",
         shell_complete=completer(_targets),
     )
     return _together(

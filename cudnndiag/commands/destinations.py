@@ -81,11 +81,11 @@ def _is_executable(path: File) -> bool:
 def inputs_of_settings(several: Iterable[Settings]) -> Iterator[str]:
     import shutil
 
-    from cudnndiag.core.target import target_names
+    from cudnndiag.core.target import is_target_file
     from cudnndiag.install import locate
 
     for settings in several:
-        if settings.target and settings.target not in target_names():
+        if settings.target and is_target_file(settings.target):
             yield settings.target
         if python := settings.python:
             yield from filter(None, [shutil.which(python), shutil.which("python", path=os.path.join(python, "bin"))])

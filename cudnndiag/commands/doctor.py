@@ -53,6 +53,9 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
         def start() -> Iterable[Finding]:
             if failure := session.failure:
                 covered = failure.code == "no-cudnn" or (examination.errors and failure.code in FOLLOW_ONS)
+                covered = covered or any(
+                    each.code == failure.code == "unsupported-gpu" for each in examination.findings
+                )
                 failure.fixes = [fix for fix in failure.fixes if fix is not startup.RUN_DOCTOR]
                 return [] if covered else [failure]
             if session.on_gpu or settings.target:

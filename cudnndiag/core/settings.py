@@ -1,7 +1,8 @@
 """Which cuDNN to use, and on what."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from os import PathLike, fspath
 
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.words import shell_path
@@ -9,9 +10,9 @@ from cudnndiag.core.words import shell_path
 DEFAULT_TIMEOUT = 120.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Settings:
-    """The fields are the flags of the same names."""
+    """The fields are the flags of the same names. A path may be given as a `Path`."""
 
     cudnn: str | None = None
     python: str | None = None
@@ -19,7 +20,22 @@ class Settings:
     target: str | None = None
     timeout: float = DEFAULT_TIMEOUT
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        cudnn: str | PathLike[str] | None = None,
+        python: str | PathLike[str] | None = None,
+        device: int = 0,
+        target: str | PathLike[str] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        texts = {"cudnn": cudnn, "python": python, "target": target}
+        for name, value in texts.items():
+            text = fspath(value) if isinstance(value, PathLike) else None if value is None else str(value)
+            object.__setattr__(self, name, text)
+        object.__setattr__(self, "device", device)
+        object.__setattr__(self, "timeout", timeout)
+        if not isinstance(device, int) or not isinstance(timeout, int | float):
+            raise InputError("the device is a whole number and the timeout a number of seconds, as in device=0.")
         if not 0 < self.timeout < 1e6 or self.device < 0:
             raise InputError(
                 f"the timeout must be above 0 and the device at least 0, not {self.timeout} and {self.device}."
@@ -33,7 +49,10 @@ class Settings:
 
 
 def as_list(settings: Settings | Sequence[Settings] | None) -> list[Settings]:
-    return [settings] if isinstance(settings, Settings) else list(settings or [Settings()])
+    several = list(settings or [Settings()]) if isinstance(settings, Iterable | None) else [settings]
+    if not all(isinstance(each, Settings) for each in several):
+        raise InputError('settings takes a Settings or a list of them, as in Settings(target="h100").')
+    return several
 
 
 def words_of(several: Sequence[Settings]) -> list[str]:

@@ -1,7 +1,10 @@
 """What a case is about. Every subject is frozen and hashable, so that it can be a key."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, TypeVar, cast
+
+from cudnndiag.core.errors import InputError
 
 Knobs = tuple[tuple[str, int], ...]
 _Self = TypeVar("_Self", bound="Problem")
@@ -51,6 +54,7 @@ class Problem(Subject):
     deterministic: bool = False
     workspace: int | None = None  # what the caller passes
     workspace_limit: int | None = None
+    layer_name: str | None = None  # no field: two layers of one shape are the same problem, whatever their names
 
     @property
     def apis(self) -> tuple[str, ...]:
@@ -80,6 +84,11 @@ class Problem(Subject):
         changed: Any = self
         return cast(_Self, replace(changed, **changes))
 
+    def named(self: _Self, name: str | None) -> _Self:
+        copy = self.but()
+        object.__setattr__(copy, "layer_name", name)
+        return copy
+
     def unpinned(self: _Self) -> _Self:
         return self.but(engine=None, knobs=())
 
@@ -100,6 +109,20 @@ class Problem(Subject):
     @classmethod
     def from_message(cls: type[_Self], message: dict[str, Any]) -> _Self:
         return cls(**{name: as_tuples(value) for name, value in message.items()})
+
+
+def passes_in(given: object) -> list[Problem]:
+    """Of one pass, one layer, or a list of either."""
+    layers = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    passes: list[Any] = [one for each in layers for one in (each if isinstance(each, list | tuple) else [each])]
+    if not passes:
+        raise InputError("there is nothing to diagnose.")
+    if not all(isinstance(each, Problem) for each in passes):
+        raise InputError(
+            "diagnose takes what convolution() or attention() returns, or a list of those. "
+            "A log is for diagnose_log, a suite for check, and a PyTorch module for check_model."
+        )
+    return passes
 
 
 def as_tuples(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cudnndiag.core.command import layers_of, options_of
 from cudnndiag.core.errors import InputError, did_you_mean
+from cudnndiag.core.file_kinds import SUITE, kind_of, refuse_other_kind, wrong_kind
 from cudnndiag.core.options import Syntax
 from cudnndiag.core.registry import WITH_COMMANDS, syntax_named
 from cudnndiag.core.resources import parse_toml, table
@@ -40,24 +41,32 @@ def layers_in_memory(given: Iterable[object]) -> list[Layer]:
         passes: list[Any] = list(each) if isinstance(each, list | tuple) else [each]
         if not passes or not all(isinstance(one, Problem) and one.kind in WITH_COMMANDS for one in passes):
             raise InputError(f"layer {position} is not from convolution() or attention(). See also check_model.")
-        layers.append(Layer(None, passes))
+        layers.append(Layer(passes[0].layer_name, passes))
     if not layers:
         raise InputError("the list has no layer, so it would pass by running nothing.")
     return layers
 
 
 def load_suite(path: str | Path) -> list[Layer]:
-    if Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors"):
-        raise InputError(f"{path} is no suite or ONNX model. For PyTorch, call cudnndiag.check_model(module, *inputs).")
+    kind = kind_of(path)
+    if kind is not None and kind is not SUITE and not kind.may_be_log:  # before gigabytes of it are read
+        raise wrong_kind(path, kind, SUITE.what)
+    try:
+        return parse_suite(_text_of(path), str(path))
+    except InputError:
+        refuse_other_kind(path, SUITE)
+        raise
+
+
+def _text_of(path: str | Path) -> str:
     try:
         raw = Path(path).read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path} is not UTF-8 text (line {line}); save it as UTF-8.") from None
-    return parse_suite(text, str(path))
 
 
 def parse_suite(text: str, label: str) -> list[Layer]:
@@ -69,7 +78,8 @@ def parse_suite(text: str, label: str) -> list[Layer]:
             if re.search("[\xa0\u201c\u201d]", text)
             else ""
         )
-        raise InputError(f"{label} is not valid TOML: {error}.{odd}") from None
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise InputError(f"{label} is not valid TOML: {why}.{odd}") from None
     kinds = listing((f"[[{name}]]" for name in WITH_COMMANDS), "or")
     for key in document.keys() - set(WITH_COMMANDS):
         raise InputError(

@@ -1,12 +1,15 @@
 """Described devices, for asking cuDNN about a GPU that is not there."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cudnndiag.core.errors import InputError, did_you_mean
+from cudnndiag.core.file_kinds import DEVICE, refuse_other_kind
+from cudnndiag.core.gpu_names import card_names, gpu_named
 from cudnndiag.core.resources import DATA, table
-from cudnndiag.core.words import listing
+from cudnndiag.core.words import listing, shorten
 
 RECORDED = ("h100", "h200")
 DEFAULT_TARGET = "h100"
@@ -23,21 +26,31 @@ def target_names() -> list[str]:
     return [*RECORDED, *table("architectures")]
 
 
+def is_target_file(name: str) -> bool:
+    """A file goes before a loosely spelled name, and never before one of `target_names`."""
+    return name.lower().replace("_", "") not in target_names() and os.path.isfile(name)
+
+
 def load_target(name: str) -> Target:
-    key = name.lower().replace("_", "")
-    if key in RECORDED:
-        return Target(key, _recorded(key))
-    if key in table("architectures"):
-        profile = dict(table("architectures")[key])
-        label = f"{key}, like {profile.pop('like')}"
-        return Target(key, _recorded(DEFAULT_TARGET) | profile | {"deviceName": label}, approximate=True)
-    if not Path(name).is_file():
-        names = target_names()
+    if is_target_file(name):
+        return Target(Path(name).name, _from_file(Path(name)))
+    if name in RECORDED:
+        return Target(name, _recorded(name))
+    named, profiles = gpu_named(name), table("architectures")
+    if named is None or named.architecture not in profiles:
+        hint = "" if named else did_you_mean(name, [*target_names(), *card_names()])
         raise InputError(
-            f"--target takes {listing(names, 'or')}, or a file from `doctor --save-device`; "
-            f"{name!r} is none of them.{did_you_mean(name, names)}"
+            f"--target takes a GPU's name, such as H100, A100 or 'RTX 4090'; one of {listing(profiles)}; or a file "
+            f"from `doctor --save-device`. {shorten(name, 120)!r} is none of them.{hint}"
         )
-    return Target(Path(name).name, _from_file(Path(name)))
+    key = (named.card or named.architecture).lower().replace(" ", "")
+    if key in RECORDED and named.is_usual_model:
+        return Target(key, _recorded(key))
+    profile = dict(profiles[named.architecture])
+    profile["deviceName"] = f"{key}, like {profile.pop('like')}"
+    if named.gigabytes:
+        profile |= {"deviceName": f"{named.card} {named.gigabytes}GB", "totalGlobalMem": named.gigabytes << 30}
+    return Target(key, _recorded(DEFAULT_TARGET) | profile, approximate=True)
 
 
 def _recorded(name: str) -> dict[str, Any]:
@@ -49,12 +62,16 @@ def _from_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             description = json.loads(file.read(_MOST_BYTES))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is no device description from `doctor --save-device`: {error}.") from None
+    except OSError as error:
+        raise InputError(f"--target {path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError):
+        refuse_other_kind(path, DEVICE)
+        raise InputError(f"{path} is no device description from `doctor --save-device`: it is not JSON.") from None
     model = _recorded(DEFAULT_TARGET)
     # Older cuDNN does not write the bus width, newer cuDNN insists on one, and no verdict depends on it.
     described = {"memoryBusWidth": model["memoryBusWidth"]} | (description if isinstance(description, dict) else {})
     for key, value in model.items():
         if type(described.get(key)) is not type(value):
+            refuse_other_kind(path, DEVICE)
             raise InputError(f"{path} is no device description from `doctor --save-device`: it lacks a valid {key}.")
     return described

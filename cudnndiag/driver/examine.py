@@ -35,6 +35,8 @@ def examine(
     except KeyboardInterrupt:
         return _interrupted(session, problems, done, every)
     cases = done or [Case(problem) for problem in problems]
+    for case, problem in zip(cases, problems, strict=True):
+        case.name = problem.layer_name
     report = report_on(session, cases, findings)
     report.summary = report.summary or summary_of(cases, session.on_gpu)
     report.every_attempt = every
@@ -102,7 +104,8 @@ def report_on(session: Session, cases: list[Case], findings: list[Finding]) -> R
     report.basis.target_named = session.settings.target is not None
     if session.failure:
         report.summary = f"nothing could be run, for a reason outside the {_noun(cases)}"
-        report.findings = blamed([session.failure], session)
+        of_target = session.settings.target and session.failure.code == "unsupported-gpu"
+        report.findings = [session.failure] if of_target else blamed([session.failure], session)
         return conclude(report)
     session.note_libraries()
     if not session.on_gpu:

@@ -15,11 +15,11 @@ from cudnndiag.core.messages import Event, Run, Start, StartFailure
 from cudnndiag.core.registry import runnable
 from cudnndiag.core.settings import Settings
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.target import DEFAULT_TARGET, load_target, target_names
+from cudnndiag.core.target import DEFAULT_TARGET, is_target_file, load_target
 from cudnndiag.driver.attempts import attempt_of, relevant
 from cudnndiag.driver.worker import Worker
 from cudnndiag.install import locate, parts, system
-from cudnndiag.rules import startup
+from cudnndiag.rules import architecture, startup
 from cudnndiag.rules.diagnose import verdict_of
 
 
@@ -70,7 +70,7 @@ class Session:
         failure = ready.get("failure", StartFailure())
         if failure.get("stage") == "device":
             raise InputError(failure["message"])
-        if failure.get("stage") == "target" and self.settings.target not in (None, *target_names()):
+        if failure.get("stage") == "target" and is_target_file(self.settings.target or ""):
             raise InputError(f"cuDNN does not accept the device that {self.settings.target} describes.")
         return ready
 
@@ -101,6 +101,8 @@ class Session:
         """Why nothing can be run at all."""
         if "failure" in self._start:
             return startup.failure(self._start["failure"], self.environment, self.copy and self.copy.library)
+        if self.settings.target is not None:
+            return architecture.unserved(self.environment)
         return startup.no_cudnn(self.python, self.environment) if self.on_gpu and self.copy is None else None
 
     def note_libraries(self) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudnndiag.core.errors import InputError
+from cudnndiag.core.file_kinds import LIBRARY, refuse_other_kind
 from cudnndiag.install import elf, linker
 from cudnndiag.install.linker import SEARCH_VARIABLE, WINDOWS
 
@@ -109,6 +110,8 @@ def dispatcher_in(folder: Path) -> Path | None:
 def named_copy(path: str) -> Copy:
     given = Path(path).expanduser().absolute()
     if given.is_file():
+        if "cudnn" not in given.name.lower() or not {".so", ".dll"} & set(given.suffixes):
+            refuse_other_kind(path, LIBRARY, "a cuDNN library or its folder")
         # A sub-library stands for the installation that it is part of.
         return Copy(given if _DISPATCHER.fullmatch(given.name) else dispatcher_in(given.parent) or given, "--cudnn")
     for inner in _LIBRARY_FOLDERS:

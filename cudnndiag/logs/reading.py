@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from cudnndiag.core.errors import InputError
+from cudnndiag.core.file_kinds import PROGRAM, kind_of, wrong_kind
 from cudnndiag.core.report import Progress, no_progress
 from cudnndiag.core.words import listing, plural
 from cudnndiag.logs.cudnn_log import LogReader
@@ -89,6 +90,11 @@ def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress) ->
     done, is_cut_short = 0, False
     skipped: list[str] = []
     for source, size in zip(found, sizes, strict=True):
+        if source.named and (kind := kind_of(source.path)) and not kind.may_be_log:
+            if len(found) == 1:
+                raise wrong_kind(source.path, kind, "a log")
+            observed.notices[f"{source.path} is {kind.what}, so it was not read."] = None
+            continue
         reader, has_text = Reader(source), False
         for label, chunks in reader.texts():
             stream, has_text = Stream(observed, label), True
@@ -113,6 +119,8 @@ def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress) ->
         observed.lose(f"{plural(len(skipped), 'file')} skipped; the first: {skipped[0]}")
     if is_cut_short:
         return observed  # even with nothing recognised: the log may have been in the part that is missing
+    if not observed.recognised and len(found) == 1 and kind_of(found[0].path) is PROGRAM:
+        raise wrong_kind(found[0].path, PROGRAM, "a log")
     names = [source.label for source in found] if len(found) < 4 else [plural(len(found), "file")]
     return _recognised(observed, listing(names))
 

@@ -18,7 +18,19 @@ def _numbers(entry: Entry) -> str:
     return ", ".join(f"{number} {when}" for when, number in known.items() if number is not None)
 
 
+def _reading(entry: Entry) -> list[str]:
+    """What an error's own words say: a first sentence, and the points under it."""
+    reading = entry.get("reading")
+    return [reading["message"], *reading["details"], *(f"Fix: {fix}" for fix in reading["fixes"])] if reading else []
+
+
 def lines(entry: Entry) -> Iterator[Line]:
+    if said := _reading(entry):
+        yield from (Line(f" {said[0]}", lead="This error:"), *(Line(each, 2) for each in said[1:]), Line())
+    if said and entry.get("code") == "undetermined":  # that code's own entry would add nothing
+        yield Line(lead="Run next")
+        yield Line("cudnndiag run -- python your_program.py", 2, style="cyan", verbatim=True)
+        return
     if "status" in entry:
         yield from (Line(f" ({_numbers(entry)})", lead=entry["status"]), Line(entry["meaning"], 2))
         if entry["causes"]:
@@ -51,6 +63,12 @@ def index(entries: list[Entry]) -> Iterator[Line]:
 
 
 def markdown(entry: Entry) -> str:
+    said = _reading(entry)
+    points = "".join(f"- {each}\n" for each in said[1:])
+    return (f"**This error:** {said[0]}\n\n{points}\n" if said else "") + _section(entry)
+
+
+def _section(entry: Entry) -> str:
     if "status" in entry:
         causes = f" Usual causes: {'; '.join(entry['causes'])}." if entry["causes"] else ""
         return f"### `{entry['status']}`\n\n{_numbers(entry)}. {entry['meaning']}{causes} Next: `{entry['next']}`\n"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from cudnndiag.core.command import problems_in
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import FAULTS, RUNS, Case
+from cudnndiag.core.file_kinds import REPORT, refuse_other_kind
 from cudnndiag.core.registry import OPERATIONS, WITH_COMMANDS
 from cudnndiag.core.report import SCHEMA_VERSION
 
@@ -39,6 +40,7 @@ class Baseline:
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            refuse_other_kind(path, REPORT, "a report from `check --format json`")
             raise InputError(f"--baseline {path} is no report from `check --format json`.") from None
 
     def excuses(self, case: Case) -> bool:

@@ -14,6 +14,7 @@ from cudnndiag.install.inventory import Inventory
 from cudnndiag.install.linker import SEARCH_VARIABLE
 from cudnndiag.install.survey import Survey
 from cudnndiag.install.wheels import PYTORCH, CudnnRequirement
+from cudnndiag.rules.architecture import is_dropped, is_refused_by_pytorch
 from cudnndiag.rules.known_faults import faults_of
 
 _LEAST_DRIVER = {12: "525.60.13", 13: "580.65.06"}
@@ -108,8 +109,8 @@ def hardware(survey: Survey, inventory: Inventory, environment: Environment) -> 
     if sm is None or not version:
         return
     # NVIDIA's support matrices: 9.10.2 starts at sm50, and 9.17 at sm75. CUDA 13 itself starts at sm75.
-    dropped = version >= (9, 17) or (cuda or 0) >= 13 or (sm < 50 and version >= (9,))
-    if sm < 75 and (dropped or version >= (9, 11)):
+    dropped = is_dropped(sm, version, cuda)
+    if dropped or is_refused_by_pytorch(sm, version):
         yield _gpu_too_old(survey, inventory, environment.gpu, sm, dropped)
     elif inventory.newest_sm and sm // 10 > inventory.newest_sm // 10:
         newer = f">={version[0]}.{version[1] + 1}"

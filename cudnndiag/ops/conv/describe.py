@@ -6,7 +6,7 @@ from typing import Any
 from cudnndiag.core.dtypes import DTYPES, default_compute
 from cudnndiag.core.engines import ALGORITHMS
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.options import read_options
+from cudnndiag.core.options import INT32_MAX, read_options
 from cudnndiag.core.tensor import Shape, classify_strides
 from cudnndiag.core.words import commas, listing
 from cudnndiag.ops.conv.conv import PASSES, TRANSPOSED_PASS, Conv
@@ -56,6 +56,8 @@ def _check_combination(options: dict[str, Any]) -> None:
         raise InputError("give either --filter, or --out-channels and --kernel (example: --filter 64,64,3,3).")
     if "output-pad" in options and not options.get("transposed"):
         raise InputError("--output-pad belongs to a transposed layer (example: --transposed --output-pad 1).")
+    if options.get("pad") == "same" and {"post-pad", "output-pad"} & options.keys():
+        raise InputError("--pad same sets the padding at both ends, so leave out --post-pad and --output-pad.")
     if "activation" in options and options.get("transposed"):
         raise InputError("cuDNN has no fused call for a transposed layer: leave out --activation.")
     if options.get("knob") and "engine" not in options:
@@ -93,6 +95,8 @@ def _geometry(options: dict[str, Any]) -> Conv:
         raise InputError(f"{split} output channels make no filter in {groups} groups: give --filter, or a multiple.")
     per_group = split // groups or split
     w = options.get("filter") or (whole, per_group, *_each_axis(options, "kernel", (_DEFAULT_KERNEL,)))
+    if options.get("pad") == "same":
+        options = options | _same_padding(options, w[2:])
     pad = _each_axis(options, "pad", (0,))
     conv = Conv(
         x=shape,
@@ -111,6 +115,31 @@ def _geometry(options: dict[str, Any]) -> Conv:
     if len(x) != len(shape):
         raise InputError(f"--output-shape needs {len(shape)} numbers, as --shape has.")
     return conv.but(x=x)
+
+
+def _same_padding(options: dict[str, Any], kernel: Shape) -> dict[str, Shape]:
+    """The output is the input divided by the stride and rounded up, or multiplied by it in a transposed layer.
+
+    An odd element of padding goes at the end, as in PyTorch and TensorFlow.
+    """
+    sizes, strides, dilations = (
+        options["shape"][2:],
+        *(_each_axis(options, name, (1,)) for name in ("stride", "dilation")),
+    )
+    if len(kernel) != len(sizes):
+        raise InputError(f"--pad same needs a --filter of {len(sizes) + 2} numbers, as --shape has.")
+    totals = []
+    for size, width, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True):
+        step = max(stride, 1)
+        last_step = step if options.get("transposed") else size % step or step
+        totals.append(max(dilation, 1) * (width - 1) + 1 - last_step)
+    if max(totals) > INT32_MAX:
+        raise InputError("--pad same would need more padding than cuDNN can be given.")
+    return {
+        "pad": tuple(max(total, 0) // 2 for total in totals),
+        "post-pad": tuple((max(total, 0) + 1) // 2 for total in totals),
+        "output-pad": tuple(max(-total, 0) for total in totals),
+    }
 
 
 def transposed_output(conv: Conv, output_pad: Shape | None = None) -> Shape:

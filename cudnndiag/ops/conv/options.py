@@ -25,6 +25,16 @@ def _per_axis(value: object) -> Shape:
     return whole_numbers(value, INT32_MAX)
 
 
+def _padding(value: object) -> Shape | str:
+    word = str(value).strip().lower()
+    if word in ("same", "valid"):
+        return word if word == "same" else (0,)
+    try:
+        return _per_axis(value)
+    except WantedError as wanted:
+        raise WantedError(f"{wanted}, same or valid") from None
+
+
 def _shape(value: object) -> Shape:
     numbers = whole_numbers(value, INT64_MAX)
     if not 3 <= len(numbers) <= 5:
@@ -56,7 +66,7 @@ OPTIONS = {
     "out-channels": Option(_signed, "128", "K, in place of --filter."),
     "kernel": Option(_per_axis, "3,3", "The filter's spatial size, in place of --filter."),
     "output-shape": Option(_shape, "32,64,54,54", "The output y. Default: from the formula."),
-    "pad": Option(_per_axis, "1,1", "Padding; one number serves every axis. Default: 0."),
+    "pad": Option(_padding, "1,1", "Padding: one number, one for each axis, same or valid. Default: 0."),
     "post-pad": Option(_per_axis, "0,1", "Padding after each axis. Default: as --pad."),
     "stride": Option(_per_axis, "2,2", "Default: 1."),
     "dilation": Option(_per_axis, "2,2", "Default: 1."),

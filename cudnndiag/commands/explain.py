@@ -1,0 +1,78 @@
+"""Finds the explanation for what a user typed: a code, a status, a whole error, or some of an error's words."""
+
+import re
+from collections.abc import Iterator
+
+from cudnndiag.core.catalog import Entry, finding_entry, look_up, status_entry
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.finding import Finding
+from cudnndiag.core.resources import table
+from cudnndiag.core.words import listing, shorten
+
+_LEAST_WORDS = 2
+_MOST_CHARACTERS = 1 << 16
+# What a pattern holds besides its fixed words: classes, escapes, counts and the openings of groups.
+_NOT_LITERAL = re.compile(r"\[[^\]]{1,80}\]|\\[a-zA-Z]|\{[\d,]{1,12}\}|\(\?(?:P<\w{1,40}>|P=\w{1,40}|i?:)")
+_NO_ANSWER = ("unread-error", "nothing-logged")
+
+
+def explanation_of(text: str) -> Entry:
+    try:
+        return look_up(re.sub(r"\s+", "-", text.strip()))
+    except InputError:
+        if len(_words(text).split()) < _LEAST_WORDS or not re.search(r"[\s:.]", text.strip()):
+            raise
+    text = text[:_MOST_CHARACTERS]
+    if entry := _as_read(text):
+        return entry
+    part = _words(text)
+    completed = (_as_read(error) for error in table("sayings")["errors"] if part in _words(error))
+    entries = [*filter(None, completed), *(finding_entry(code) for code in _codes_with(part))]
+    meanings = {(each.get("code"), each.get("status"), each.get("reading", {}).get("message")) for each in entries}
+    names = sorted({each.get("code") or each["status"] for each in entries})
+    if len(meanings) == 1 or (len(names) == 1 and names != ["undetermined"]):
+        return entries[0]
+    shown = shorten(" ".join(text.split()), 60)
+    if entries:
+        known = [name for name in names if name != "undetermined"]
+        among = f" Among them are {listing(known[:6])}." if known else ""
+        raise InputError(f'"{shown}" is part of several errors, so give more of its words.{among}')
+    raise InputError(f'no error that cudnndiag knows has the words "{shown}". Give the whole text to `cudnndiag log`.')
+
+
+def _words(text: str) -> str:
+    """With a space at each end, so that only whole words are found in it."""
+    return f" {' '.join(re.findall(r'[a-z0-9]{1,80}', text.lower()))} "
+
+
+def _codes_with(part: str) -> Iterator[str]:
+    for words, code in table("sayings")["codes"].items():
+        if part in _words(words) or _words(words) in part:
+            yield code
+    for row in (*table("messages").values(), *table("refusals")["reason"]):
+        if part in _words(_NOT_LITERAL.sub(" ", row.get("pattern", ""))):
+            yield row["code"]
+
+
+def _as_read(text: str) -> Entry | None:
+    """The entry for what `log` finds in the text, with that finding's own words."""
+    from cudnndiag.logs.reading import read_text
+    from cudnndiag.rules.logged import report_of
+
+    try:
+        findings = report_of(read_text(text + "\n")).findings
+    except InputError:
+        return None
+    finding = next((each for each in findings if each.code not in _NO_ANSWER), None)
+    if finding is None:
+        return None
+    by_status = finding.code == "undetermined" and finding.status
+    entry = status_entry(str(finding.status)) if by_status else finding_entry(finding.code)
+    return entry | {"reading": _reading(finding, with_details=not by_status)}
+
+
+def _reading(finding: Finding, with_details: bool) -> Entry:
+    fixes = [
+        fix.summary + (f": {fix.pytorch or fix.command}" if fix.pytorch or fix.command else "") for fix in finding.fixes
+    ]
+    return {"message": finding.message, "details": finding.details if with_details else [], "fixes": fixes}

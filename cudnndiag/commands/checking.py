@@ -16,10 +16,11 @@ from cudnndiag.core.settings import Settings
 from cudnndiag.core.suite import Layer, Suite, suite_text
 from cudnndiag.core.timing import check_budget
 from cudnndiag.core.verdict import conclude
-from cudnndiag.driver.compare import side_by_side
+from cudnndiag.driver.compare import comparisons, side_by_side
 from cudnndiag.driver.examine import each_in_turn
 from cudnndiag.driver.session import Session
 from cudnndiag.driver.speed import add_speed
+from cudnndiag.driver.upgrade import hold_to_baseline, time_side_by_side
 from cudnndiag.rules.baseline import Baseline
 
 
@@ -61,7 +62,13 @@ def check_suite(
             reports = each_in_turn(sessions, on_one)
             if speed and len(sessions) == 1:
                 add_speed(reports[0], sessions[0], budget, progress)
+            elif speed and len(reports) == len(sessions):
+                time_side_by_side(list(zip(sessions, reports, strict=True)), budget, progress)
+            if speed and before and not any(each.interrupted for each in reports):
+                for session, own in zip(sessions, reports, strict=True):
+                    hold_to_baseline(own, session, before)
         report = side_by_side(reports)
+        report.comparisons = comparisons(reports)
         report.command = command
         if emit_suite is not None:
             layers.extend(suite.layers if suite else suite_of_program(report))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
 
+from cudnndiag.core.changes import Comparison
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.evidence import Case, Environment, Verdict
 from cudnndiag.core.finding import Finding
@@ -72,6 +73,7 @@ class Report:
     of_one_layer: bool = False  # the user named the layer, so its findings need not
     of_a_log: bool = False  # `environment` is what a log or a program's output shows, and not this machine's
     log_was_seen: bool = False  # the input is a short text, whose lines the user has read
+    comparisons: list[Comparison] = field(default_factory=list)  # of each further cuDNN with the first
 
     def __post_init__(self) -> None:
         for finding in self.findings:

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from cudnndiag.core.changes import Comparison
 from cudnndiag.core.evidence import FAULTS, Attempt, Case
 from cudnndiag.core.finding import Finding, Fix, merged
 from cudnndiag.core.report import Report, worst
 from cudnndiag.core.verdict import conclude
+from cudnndiag.rules.changes import comparison
 
 _WORDS = {"wrong": "wrong", "crashed": "crashes", "timeout": "hangs", "refused": "refused", "skipped": "not run"}
 
@@ -52,6 +54,17 @@ def _compared(finding: Finding, reports: list[Report], own: Report, joined: list
     return replace(finding, message=f"{finding.message}: {sides}", fixes=finding.fixes + fixes)
 
 
+def comparisons(reports: list[Report]) -> list[Comparison]:
+    versions = [report.environment.cudnn_version or "(unusable)" for report in reports]
+    names = [
+        f"cuDNN {version}" + f" (number {number})" * (versions.count(version) > 1)
+        for number, version in enumerate(versions, start=1)
+    ]
+    return [
+        comparison(reports[0], report, (names[0], name)) for report, name in zip(reports[1:], names[1:], strict=True)
+    ]
+
+
 def side_by_side(reports: list[Report]) -> Report:
     if len(reports) == 1:
         return reports[0]
@@ -62,7 +75,13 @@ def side_by_side(reports: list[Report]) -> Report:
         leading = min(versions, key=lambda case: (case.as_expected is not False, case.verdict != verdict))
         attempts = [attempt for case in versions for attempt in case.attempts]
         cases.append(
-            replace(leading, attempts=attempts, verdict=verdict, executions=sum(case.executions for case in versions))
+            replace(
+                leading,
+                attempts=attempts,
+                verdict=verdict,
+                executions=sum(case.executions for case in versions),
+                timing=versions[0].timing,
+            )
         )
     findings = merged([_compared(finding, reports, report, cases) for report in reports for finding in report.findings])
     # Each version must earn its own ok.

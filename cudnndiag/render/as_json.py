@@ -9,6 +9,7 @@ from cudnndiag.core.evidence import Attempt, Case
 from cudnndiag.core.finding import Finding
 from cudnndiag.core.registry import OPERATIONS, operation_of
 from cudnndiag.core.report import SCHEMA_VERSION, Report
+from cudnndiag.render import changes
 from cudnndiag.render.safe import keeping_case_names, safe
 
 
@@ -27,6 +28,7 @@ def to_dict(report: Report) -> dict[str, Any]:
         "notices": report.notices,
         "command": report.command,
         "interrupted": report.interrupted,
+        "comparisons": [changes.to_json(comparison) for comparison in report.comparisons],
         "environment": asdict(report.environment),
         "other_environments": [asdict(environment) for environment in report.other_environments],
         **{each.key: [_case(case) for case in report.of(each.key)] for each in OPERATIONS.values()},

@@ -10,6 +10,7 @@ from cudnndiag.core.report import Report
 from cudnndiag.core.where import where_text
 from cudnndiag.core.words import listing, plural, shorten
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, pass_line, pass_name, shown_layers
+from cudnndiag.render.changes import described
 from cudnndiag.render.environment import environment_rows, loaded_files
 from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.safe import keeping_case_names, safe, safe_line
@@ -69,6 +70,8 @@ def render(report: Report) -> str:
 def _blocks(report: Report) -> Iterator[tuple[int, str]]:
     """Each with its priority, the lowest number first."""
     yield 0, f"## cudnndiag: {report.verdict}\n\n**Result:** {_prose(report.summary)}"
+    for title, points in described(report):
+        yield 0, f"**{_prose(title)}**" + ("\n\n" + _fenced("\n".join(map(safe_line, points))) if points else "")
     yield from ((0, f"> Note: {_prose(notice)}") for notice in [INTERRUPTED] * report.interrupted + report.notices)
     yield 0, _table(environment_rows(report))
     if report.command:

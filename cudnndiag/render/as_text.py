@@ -8,6 +8,7 @@ from cudnndiag.core.report import Aside, Report
 from cudnndiag.core.words import listing, plural
 from cudnndiag.render import text_cases, text_findings
 from cudnndiag.render.cases import layer_line, outline
+from cudnndiag.render.changes import change_lines
 from cudnndiag.render.environment import environments_in_brief, environments_in_full
 from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED
 from cudnndiag.render.lines import STYLES, Line, height, plain, table
@@ -29,6 +30,7 @@ def render(report: Report, verbose: bool = False) -> str:
 def lines(report: Report, verbose: bool = False) -> Iterator[Line]:
     opening = [Line(f": {report.summary}", lead=report.verdict.upper(), style=STYLES[report.verdict])]
     opening += [Line(INTERRUPTED, 2, style="yellow")] * report.interrupted
+    opening += change_lines(report, verbose)
     yield from opening
     yield from _in_full(report) if verbose else _in_brief(report, _FIRST_SCREEN - height(opening))
 

@@ -6,22 +6,26 @@ from typing import Any, NamedTuple
 
 from cudnndiag.core.command import problems_in
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.evidence import FAULTS, RUNS, Case
+from cudnndiag.core.evidence import FAULTS, RUNS, Case, Environment
 from cudnndiag.core.file_kinds import REPORT, refuse_other_kind
 from cudnndiag.core.registry import OPERATIONS, WITH_COMMANDS
 from cudnndiag.core.report import SCHEMA_VERSION
+from cudnndiag.core.timing import Timing
 
 
 class _Before(NamedTuple):
     verdict: str
     faults: frozenset[tuple[str | None, int | None, str]]
     ran: bool
+    timing: Timing | None
 
 
 def _before(case: dict[str, Any]) -> _Before:
     attempts = case["attempts"]
     faults = frozenset((each["api"], each["id"], each["outcome"]) for each in attempts if each["outcome"] in FAULTS)
-    return _Before(case["verdict"], faults, any(each["outcome"] in RUNS + FAULTS for each in attempts))
+    timing = Timing.from_json(case["timing"]) if case.get("timing") else None
+    ran = any(each["outcome"] in RUNS + FAULTS for each in attempts)
+    return _Before(case["verdict"], faults, ran, timing if timing and timing.median_ms > 0 else None)
 
 
 class Baseline:
@@ -35,6 +39,7 @@ class Baseline:
                 raise InputError(f"{path} has schema_version {version}, which is newer than this cudnndiag reads.")
             cases = [case for name in WITH_COMMANDS for case in report.get(OPERATIONS[name].key, ()) if case["command"]]
             self._before = {problem: _before(case) for case in cases for problem in problems_in(case["command"])}
+            self._gpu = report.get("environment", {}).get("gpu")
         except OSError as error:
             raise InputError(f"--baseline {path} cannot be read: {error.strerror}.") from None
         except InputError:
@@ -43,9 +48,24 @@ class Baseline:
             refuse_other_kind(path, REPORT, "a report from `check --format json`")
             raise InputError(f"--baseline {path} is no report from `check --format json`.") from None
 
+    def _of(self, case: Case) -> _Before | None:
+        return self._before.get(problems_in(case.command)[0]) if case.command else None
+
+    def timing_of(self, case: Case) -> Timing | None:
+        before = self._of(case)
+        return before.timing if before else None
+
+    def why_times_differ(self, here: Environment) -> str | None:
+        """Why its times say nothing of this machine's, if that is so."""
+        if not any(before.timing for before in self._before.values()):
+            return "it has no times, since it was made without --speed"
+        if self._gpu != here.gpu:
+            return f"it is from {self._gpu or 'an unknown GPU'}, and this GPU is {here.gpu}"
+        return None
+
     def excuses(self, case: Case) -> bool:
         """Whether the case failed there too. Another engine or kind of fault, or no longer running, is worse."""
-        before = self._before.get(problems_in(case.command)[0]) if case.command else None
+        before = self._of(case)
         faults = {(attempt.api, attempt.id, attempt.outcome) for attempt in case.having(*FAULTS)}
         if before is None or (before.ran and not case.having(*RUNS, *FAULTS)):
             return False

@@ -100,7 +100,10 @@ def test_explain_takes_words_quoted_or_not():
     assert "a full GPU" in quoted.stdout
 
 
-@pytest.mark.parametrize(("words", "said"), [("CUDA error", "several errors"), ("my cat is ill", "no error that")])
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [("CUDA error", "several errors"), ("cuDNN error", "several errors"), ("my cat is ill", "no error that")],
+)
 def test_explain_does_not_guess(words, said):
     with pytest.raises(InputError, match=said):
         explanation_of(words)

@@ -27,7 +27,9 @@ def explanation_of(text: str) -> Entry:
         return entry
     part = _words(text)
     completed = (_as_read(error) for error in table("sayings")["errors"] if part in _words(error))
-    entries = [*filter(None, completed), *(finding_entry(code) for code in _codes_with(part))]
+    entries = list(filter(None, completed))
+    # A pattern's word for an error that states no cause adds nothing to what the readers said of it.
+    entries += [finding_entry(code) for code in _codes_with(part) if code != "undetermined" or not entries]
     meanings = {(each.get("code"), each.get("status"), each.get("reading", {}).get("message")) for each in entries}
     names = sorted({each.get("code") or each["status"] for each in entries})
     if len(meanings) == 1 or (len(names) == 1 and names != ["undetermined"]):

@@ -69,7 +69,7 @@ _KINDS = (
     PROGRAM,
     Kind("a notebook", "To diagnose an error in it, use `cudnndiag log {}`.", suffixes=(".ipynb",), may_be_log=True),
     Kind(
-        "a report of cudnndiag, but not in JSON",
+        "a text, Markdown or JUnit report",
         "A baseline is written by `cudnndiag check --format json --output FILE`.",
         rb"(?:OK|FAILED|UNDETERMINED): |#[^\n]{0,20}cudnndiag|<\?xml.{0,300}cudnndiag",
         may_be_log=True,

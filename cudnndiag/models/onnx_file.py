@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.file_kinds import ONNX, refuse_other_kind
+from cudnndiag.core.file_kinds import ONNX, SUITE, kind_of, refuse_other_kind
 
 LARGEST_KEPT = 4096  # bytes; what sizes are computed from is far smaller
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
@@ -27,6 +27,8 @@ def read_model(path: str) -> Any:
     except (DecodeError, IndexError, RecursionError, ValueError):
         model = None
     if model is None or not model.HasField("graph") or not model.opset_import:
+        if kind_of(path) is SUITE:
+            raise InputError(f"{path} is no ONNX model, but a suite: give it a name that ends in .toml.")
         refuse_other_kind(path, ONNX)
         raise InputError(f"{path} is no ONNX model, or it is damaged or cut short.")
     return model

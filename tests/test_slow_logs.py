@@ -9,7 +9,7 @@ import pytest
 from cudnndiag.logs import scanner
 from cudnndiag.logs.other_engines import OtherEngines
 from cudnndiag.logs.reading import read_text
-from cudnndiag.logs.stamps import shape_of, without_prefix
+from cudnndiag.logs.stamps import Cell, without_prefix
 from cudnndiag.rules.logged import report_of
 from tests.support import ROOT
 
@@ -153,7 +153,14 @@ def test_timestamps_change_nothing(monkeypatch, stamp, extra):
     assert (report_of(stamped).verdict == "ok") == (not extra)
 
 
-def test_a_line_without_the_prefix_stops_the_short_cut():
-    shape, lines = shape_of("09:00:01.5") + " ", "09:00:02.7 a\n" * 31
-    assert without_prefix(lines, shape) == "a\n" * 31
-    assert without_prefix(lines + "Killed\n" + lines, shape) is None
+@pytest.mark.parametrize("foreign", ["Killed", "Aborted! ", "09:00:02 Killed", "09:00:02 illegal instruction"])
+def test_any_other_line_stops_the_short_cut(foreign):
+    cells, lines = [Cell("09:00:01")], "09:00:02 i! a\n09:00:02 \n" * 31
+    assert without_prefix(lines, cells, is_spaced=True) == "i! a\n\n" * 31
+    assert without_prefix(f"{lines}{foreign}\n{lines}", cells, is_spaced=True) is None
+
+
+def test_another_writer_stops_the_short_cut():
+    cells = [Cell("rank0", is_name=True), Cell(":")]
+    assert without_prefix("rank0: i! a\n", cells, is_spaced=True) == "i! a\n"
+    assert without_prefix("rank0: i! a\nrank1: i! a\n", cells, is_spaced=True) is None

@@ -6,7 +6,7 @@ One search finds the few records that matter. The others are read only when a tr
 import re
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from cudnndiag.core.evidence import ENGINE_SEARCH, Attempt
@@ -50,6 +50,17 @@ def _wanted() -> re.Pattern[str]:
         r"CuDNN \(v(?:(?<=[WE]! CuDNN \(v)|[78]\d{3}\) function cudnnBackendExecuteInternal"
         rf"|[\d ]{{4,16}}\) function cudnn(?:{calls}))"
     )
+
+
+class _Repeated(Execution):
+    """It is counted for every execution, and hashing all of its subject each time would cost more than reading it."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class _Call(NamedTuple):
@@ -138,9 +149,9 @@ class LogReader:
     def _follow(self, record: Record, thread: _Thread, text: str, position: int) -> None:
         if record.function == "cudnnGetErrorString":
             self._asked_about(thread, logged_status(record.fields.get("status", "")))
-        elif record.returned == SUCCESS:
+        elif (returned := record.returned) == SUCCESS:
             self._note_device(record)
-        elif record.level != "I" or record.returned:
+        elif record.level != "I" or returned:
             context = tracebacks.context_of(record, text, position - 3)
             if context.arguments is None and self._earlier and self._observed.has_arguments:
                 before = "".join(self._earlier) + text[: position - 3]
@@ -163,7 +174,7 @@ class LogReader:
             failure.searching = False
 
     def _parsed(self, record: Record) -> _Call | None:
-        key = of_text = _VARYING.sub("", record.text.rpartition("! Time: ")[0] or record.text)
+        key = of_text = _without_pointers(record.text)
         if key in self._by_drawing:
             key += record.drawing() or ""
         if key not in self._known:
@@ -188,7 +199,7 @@ class LogReader:
         entry = entry or (None if arguments.is_part else self._observed.entry(described))
         if entry and arguments.remark:
             entry.remarks[arguments.remark] = None
-        execution = Execution(
+        execution: Execution = _Repeated(
             described.subject,
             arguments.api,
             arguments.id,
@@ -318,6 +329,13 @@ class LogReader:
             observed.recoveries[record.function] = so_far._replace(lines=so_far.lines + len(complaints))
         if record.level == "E" and context.arguments is None and (subject := subject_of_call(record.function)).pass_:
             observed.entry(Described(subject))
+
+
+def _without_pointers(text: str) -> str:
+    """And without its time. The graph API's pointers follow kilobytes of descriptors, which need no search."""
+    end = max(text.rfind("! Time: "), 0) or len(text)
+    start = max(text.rfind(" variantPack: ", 0, end), 0)
+    return text[:start] + _VARYING.sub("", text[start:end])
 
 
 def _builds(record: Record) -> bool:

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from cudnndiag.logs.cleanup import whole_lines
-from cudnndiag.logs.stamps import shape_of, without_prefix
+from cudnndiag.logs.stamps import Cell, without_prefix
 
 _KINDS = {
     "time": r"(?:\d{4}[-/]\d\d[-/]\d\d[T_-]|)\d\d?:\d\d:\d\d(?:[.,:]\d{1,9}|)(?:Z|[+-]\d\d:?\d\d|)",
@@ -79,11 +79,10 @@ class Prefixes:
         return self._split(self._prefix, text) if self._prefix else None
 
     def of_one_writer(self, text: str) -> tuple[Hashable, str] | None:
-        """The latest writer and its lines, if every line has the first one's prefix but for its times and counters."""
+        """The latest writer and its lines, if all are of records, with the first one's prefix but for its numbers."""
         if self._prefix is None or self._writer is None:
             return None
-        shapes = self._prefix.shapes(text[:_LONGEST].partition("\n")[0], self._writer)
-        bare = next(filter(None, (without_prefix(text, shape) for shape in shapes)), None)
+        bare = self._prefix.records_behind(text, self._writer)
         return (self._writer, bare) if bare else None
 
     def _adopt(self, lines: list[str]) -> float:
@@ -127,14 +126,13 @@ class _Prefix:
         self.pattern = re.compile(proper.pattern + self._end)
         self._by_column = re.compile("".join(f"({column.pattern})" for column in self._columns) + self._end)
 
-    def shapes(self, line: str, writer: tuple[str, ...]) -> list[str]:
-        """Narrower patterns for the prefixes that are like this line's, the fastest first, if it is that writer's."""
-        match = self._by_column.match(line)
-        tokens = list(zip(self._columns, match.groups(), strict=True)) if match else []
-        if not tokens or writer != tuple(token for column, token in tokens if column.is_name):
-            return []
-        shape = "".join(re.escape(token) if column.is_name else shape_of(token) for column, token in tokens)
-        return [shape + " ", shape + r"(?: |(?=\n))"] if self._end else [shape]
+    def records_behind(self, text: str, writer: tuple[str, ...]) -> str | None:
+        match = self._by_column.match(text, 0, _LONGEST)
+        tokens = zip(match.groups(), self._columns, strict=True) if match else ()
+        cells = [Cell(token, column.is_name) for token, column in tokens]
+        if not cells or writer != tuple(cell.text for cell in cells if cell.is_name):
+            return None
+        return without_prefix(text, cells, is_spaced=bool(self._end))
 
     def starts(self, line: str) -> bool:
         return bool(self.pattern.match("\n" + line))

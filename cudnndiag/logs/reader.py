@@ -42,7 +42,10 @@ class Reader:
     # A pattern for what follows "function cudnn" in the records that it wants to see even when they do not fail.
     # Every record that it matches costs time. Those of the graph API's graphs, plans and executions are always read.
     wanted = ""
-    formats: tuple[PasteFormat, ...] = ()
+
+    def formats(self) -> tuple[PasteFormat, ...]:
+        """It imports them, since compiling their patterns takes a while and cuDNN's own log needs none."""
+        return ()
 
     def arguments(self, record: Record) -> Arguments | None:
         """None where the record is not about this operation."""

@@ -73,6 +73,11 @@ def read_text(text: str) -> Observed:
     return _recognised(observed, "the text")
 
 
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a large block, it stops giving each batch's memory back and faulting it in again."""
+    bytes(1 << 22)
+
+
 def read_paths(paths: Sequence[str], progress: Progress = no_progress) -> Observed:
     observed = Observed()
     try:
@@ -85,6 +90,7 @@ def read_paths(paths: Sequence[str], progress: Progress = no_progress) -> Observ
 
 def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress) -> Observed:
     found = sources(paths)
+    _keep_freed_memory()
     sizes = [source.size for source in found]
     total = None if None in sizes else sum(filter(None, sizes))
     done, is_cut_short = 0, False

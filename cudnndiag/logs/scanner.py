@@ -23,7 +23,7 @@ _MOST_HELD = 1 << 19  # without a record's start in it
 _MOST_LAYERS = 5
 _LONGEST_HEADER = 400  # with its prefix
 _EDGE = 1 << 13  # a message may reach this far into a block that has no sign of one
-_UNTIDY_LINE = re.compile(r"\n(?![iwe]! |[IWE]! CuDNN |\n|\Z)")
+_UNTIDY_LINE = re.compile(r"\n(?!i! |\n|[IWE]! CuDNN |[we]! |\Z)")
 _UNTIDY_CHARACTERS = "\r\x1b\0\t"
 _BODY = re.compile(
     r"(?:^|[ :|\]])(?:[iwe]!(?: |$)(.*)|((?:[\w=\[\]]{1,80}: (?:type|location)=|Time: \d{4}-|Process=\d+; Thread="
@@ -105,7 +105,7 @@ class Scanner:
         if share is None or lines_logged_as_errors(start.partition("! CuDNN (v")[0]):
             return []
         inner = self._inner.get(share[0])
-        if inner is None or inner._inner or not _is_clean_log(share[1]):
+        if inner is None or inner._inner or not _may_be_clean(share[1]):
             return []
         self._latest = inner
         return [*inner.finish(), Piece(share[1], "", writer=inner._writer)]
@@ -167,10 +167,15 @@ class Scanner:
 
 
 def _is_clean_log(text: str) -> bool:
+    return _may_be_clean(text) and not _UNTIDY_LINE.search(text)
+
+
+def _may_be_clean(text: str) -> bool:
+    """All but the start of each line."""
     tidy = text.isascii() and not any(character in text for character in _UNTIDY_CHARACTERS)
     is_double_spaced = "called:\n\n" in text[:_EDGE]
     tidy = tidy and not is_double_spaced
-    return tidy and text.lstrip("\n").startswith(("I! ", "W! ", "E! ")) and not _UNTIDY_LINE.search(text)
+    return tidy and text.lstrip("\n").startswith(("I! ", "W! ", "E! "))
 
 
 def _end_of_whole_line(text: str) -> int:

@@ -1,41 +1,63 @@
-"""Strips a known prefix from a block in which one writer wrote every line, as in the timestamps of a CI log.
+"""Strips a known prefix from a block that holds nothing but one writer's records, as the timestamps of a CI log.
 
 The cost of a match is mostly in starting it, so one match takes many lines. Each line can match in one way only,
 since a match that fails would otherwise try every combination of them.
 """
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 _LINES_A_MATCH = (32, 1)
-_PART = re.compile(r"([0-9][0-9:.]{0,39})(?=([a-zA-Z])|)|.")
-_UP_TO_THE_HOUR = re.compile(r"[^:]{0,40}[0-9]:(?=[0-9]{2}:)")
+_NUMBERS = re.compile(r"[0-9](?:[0-9:./T-]{0,39}[0-9]|)")
+_OF_A_RECORD = r"(i! .*\n|{blank}\n|[IWE]! CuDNN .*\n|[we]! .*\n)"
 
 
-def shape_of(token: str) -> str:
-    """A pattern for a column that changes from line to line: the same text with other numbers."""
-    # Fixed text is matched fastest, and a block in which the hour changes can take the general way.
-    fixed = hour[0] if (hour := _UP_TO_THE_HOUR.match(token)) else ""
-    return re.escape(fixed) + _PART.sub(_shape_of_part, token[len(fixed) :])
+class Cell(NamedTuple):
+    """One column of a line's prefix."""
+
+    text: str
+    is_name: bool = False  # any other may have other numbers on other lines
 
 
-def _shape_of_part(part: re.Match[str]) -> str:
-    if not part[1]:
-        return re.escape(part[0])
-    # A letter ends the number for certain, and some writers drop the zeros before it.
-    return "[0-9:.]{1,40}" if part[2] else f"[0-9:.]{{{len(part[1])}}}"
+def without_prefix(text: str, cells: list[Cell], is_spaced: bool) -> str | None:
+    """None unless every line has a prefix like this one, and behind it a line of a record as cuDNN writes it."""
+    space = " " * is_spaced
+    skipped = _pattern(cells, lambda numbers: f"(?s:.{{{len(numbers[0])}}})") + space
+    exact = _pattern(cells, lambda numbers: f"[0-9:./T-]{{{len(numbers[0])}}}") + space
+    # Fastest is to step over the numbers unread. Only before a blank line could they be something else.
+    return _stripped(text, skipped + _OF_A_RECORD.format(blank=f"(?<={exact})")) or _stripped(
+        text, _pattern(cells, _of_any_width) + r"(?: |(?=\n))" * is_spaced + _OF_A_RECORD.format(blank="")
+    )
+
+
+def _pattern(cells: list[Cell], of_numbers: Callable[[re.Match[str]], str]) -> str:
+    parts = []
+    for text, is_name in cells:
+        position = 0
+        for numbers in () if is_name else _NUMBERS.finditer(text):
+            parts += [re.escape(text[position : numbers.start()]), of_numbers(numbers)]
+            position = numbers.end()
+        parts.append(re.escape(text[position:]))
+    return "".join(parts)
+
+
+def _of_any_width(numbers: re.Match[str]) -> str:
+    # A Z ends the time for certain, and some writers drop the zeros before it.
+    width = "1,41" if numbers.string.startswith("Z", numbers.end()) else len(numbers[0])
+    return f"[0-9:./T-]{{{width}}}"
 
 
 @lru_cache(maxsize=16)
-def _patterns(prefix: str) -> list[re.Pattern[str]]:
-    return [re.compile(rf"{prefix}(.*\n)" * lines) for lines in _LINES_A_MATCH]
+def _compiled(line: str) -> list[re.Pattern[str]]:
+    return [re.compile(line * lines) for lines in _LINES_A_MATCH]
 
 
-def without_prefix(text: str, prefix: str) -> str | None:
-    """None unless every line starts with that pattern, which must have no group."""
+def _stripped(text: str, line: str) -> str | None:
     lines: list[str] = []
     position = 0
-    for pattern in _patterns(prefix):
+    for pattern in _compiled(line):
         while match := pattern.match(text, position):
             lines += match.groups()
             position = match.end()

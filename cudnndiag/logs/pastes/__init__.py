@@ -4,8 +4,7 @@ import re
 
 from cudnndiag.logs.loader import loader_statement
 from cudnndiag.logs.observed import Observed, nowhere
-from cudnndiag.logs.pastes import alarms, cuda, known, loaded, losses, memory, statuses, system, versions
-from cudnndiag.logs.pastes.places import Places
+from cudnndiag.logs.pastes import alarms, losses, system
 from cudnndiag.logs.ranks import Ranks
 from cudnndiag.logs.reader import readers
 from cudnndiag.logs.signs import has_cudnn_sign, has_sign
@@ -46,9 +45,12 @@ class PasteReader:
         losses.read(text, self._observed)
         if not has_cudnn_sign(text):
             return
+        from cudnndiag.logs.pastes import cuda, known, loaded, memory, statuses, versions
+        from cudnndiag.logs.pastes.places import Places
+
         if statement := loader_statement(re.sub(r"\s+", " ", text)):
             self._observed.state(statement.name, **dict(statement.values))
-        of_operations = [read for reader in reversed(readers()) for read in reader.formats]
+        of_operations = [read for reader in reversed(readers()) for read in reader.formats()]
         self._observed.places_of = places = Places(text, self._ranks)
         for read in (versions.read, loaded.read, known.read, *of_operations, statuses.read, memory.read, cuda.read):
             places.remove(read(places.text, self._observed))

@@ -2,19 +2,23 @@
 
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.logs.observed import Described
-from cudnndiag.logs.reader import Mention, Reader
-from cudnndiag.ops.attention.pastes import errors, xla
+from cudnndiag.logs.reader import Mention, PasteFormat, Reader
 from cudnndiag.ops.attention.recognise import recognise
 from cudnndiag.ops.graph.graph import Graph
 
 
 class AttentionReader(Reader):
-    formats = (xla.read, errors.read)
+    def formats(self) -> tuple[PasteFormat, ...]:
+        from cudnndiag.ops.attention.pastes import errors, xla
+
+        return (xla.read, errors.read)
 
     def recognise(self, graph: Problem) -> Described | None:
         return recognise(graph) if isinstance(graph, Graph) else None
 
     def subject_near(self, mention: Mention) -> Subject | None:
+        from cudnndiag.ops.attention.pastes import errors
+
         return errors.subject_near(mention)
 
 

@@ -2,10 +2,9 @@
 
 from cudnndiag.core.subjects import Subject
 from cudnndiag.logs.observed import Described
-from cudnndiag.logs.reader import Arguments, Mention, Reader
+from cudnndiag.logs.reader import Arguments, Mention, PasteFormat, Reader
 from cudnndiag.logs.records import Record
 from cudnndiag.ops.calls.call import call_named
-from cudnndiag.ops.calls.pastes import call_near, read_julia, read_tensorflow
 from cudnndiag.ops.calls.records import read_call
 
 
@@ -16,7 +15,11 @@ class CallReader(Reader):
         r"|DivisiveNormalization|SpatialTf(?:Sampler|GridGenerator))(?:Forward|Backward)"
         r"|CTCLoss|ReduceTensor|OpTensor|FusedOpsExecute"
     )
-    formats = (read_tensorflow, read_julia)
+
+    def formats(self) -> tuple[PasteFormat, ...]:
+        from cudnndiag.ops.calls.pastes import read_julia, read_tensorflow
+
+        return (read_tensorflow, read_julia)
 
     def arguments(self, record: Record) -> Arguments | None:
         call = read_call(record)
@@ -26,6 +29,8 @@ class CallReader(Reader):
         return call_named(call)
 
     def subject_near(self, mention: Mention) -> Subject | None:
+        from cudnndiag.ops.calls.pastes import call_near
+
         return call_near(mention)
 
 

@@ -1,17 +1,19 @@
 """Finds convolutions in cuDNN's log and in error text."""
 
 from cudnndiag.core.subjects import Subject
-from cudnndiag.logs.reader import Arguments, Mention, Reader
+from cudnndiag.logs.reader import Arguments, Mention, PasteFormat, Reader
 from cudnndiag.logs.records import Record
 from cudnndiag.ops.conv.conv import Fragment
-from cudnndiag.ops.conv.pastes import frontend, julia, no_algorithm, pytorch, tensorflow, xla
-from cudnndiag.ops.conv.pastes.hints import pass_of_mention
 from cudnndiag.ops.conv.records import pass_in, read_arguments
 
 
 class ConvReader(Reader):
     wanted = r"Convolution|(?:Get|Find)Convolution(?:Forward|Backward|[2N]dForward)|AddTensor"
-    formats = (pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, no_algorithm.read)
+
+    def formats(self) -> tuple[PasteFormat, ...]:
+        from cudnndiag.ops.conv.pastes import frontend, julia, no_algorithm, pytorch, tensorflow, xla
+
+        return (pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, no_algorithm.read)
 
     def arguments(self, record: Record) -> Arguments | None:
         return read_arguments(record)
@@ -21,6 +23,8 @@ class ConvReader(Reader):
         return Fragment(pass_=pass_) if pass_ else None
 
     def subject_near(self, mention: Mention) -> Subject | None:
+        from cudnndiag.ops.conv.pastes.hints import pass_of_mention
+
         pass_ = pass_of_mention(mention)
         return Fragment(pass_=pass_) if pass_ else None
 

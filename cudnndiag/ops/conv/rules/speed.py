@@ -31,7 +31,7 @@ def alternatives(conv: Conv, environment: Environment) -> list[Alternative]:
 
 def _other_layout(conv: Conv) -> Alternative:
     candidate, remark = changes.with_other_layout(conv), None
-    if conv.layout == "nhwc" and conv.w[1] == 1 < conv.x[1]:
+    if conv.w[1] == 1 < conv.x[1]:
         remark = "PyTorch runs most depthwise NCHW layers with kernels of its own, which were not timed."
     return Alternative("slow-layout", f"the layer is slow as {conv.layout.upper()}", candidate, True, remark)
 

@@ -1,8 +1,9 @@
 """Autotuning logs one graph again with each of dozens of engines. The graph is read once, and then only the engine."""
 
 import re
+from functools import lru_cache
 
-from cudnndiag.core.subjects import Problem
+from cudnndiag.core.subjects import Knobs, Problem
 from cudnndiag.logs.observed import Entry
 from cudnndiag.logs.reader import Arguments
 from cudnndiag.logs.records import Record, chosen_knobs
@@ -38,9 +39,14 @@ class OtherEngines:
         if engine is None or (known := self._by_rest.get(_around(engine))) is None:
             return None
         problem, arguments, entry = known
-        number, knobs = int(engine[1]), chosen_knobs(dict(reversed(_KNOB.findall(engine[2]))))
+        number, knobs = int(engine[1]), _knobs_in(engine[2])
         described = arguments.described._replace(subject=problem.through("graph", number, knobs))
         return arguments._replace(described=described, id=number, knobs=knobs), entry
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _knobs_in(lines: str) -> Knobs:
+    return chosen_knobs(dict(reversed(_KNOB.findall(lines))))
 
 
 def _engine_in(text: str) -> re.Match[str] | None:

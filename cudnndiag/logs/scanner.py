@@ -82,8 +82,8 @@ class Scanner:
     def _pieces(self, text: str) -> Iterator[Piece]:
         if "\r" in text:
             text = text.replace("\r\n", "\n")
-        if not self._inner and _is_clean_log(text):
-            yield Piece(text, "", writer=self._writer)
+        if not self._inner and (clean := _as_clean_log(text)):
+            yield Piece(clean, "", writer=self._writer)
             return
         if pieces := self._clean_behind_prefix(text):
             yield from pieces
@@ -166,8 +166,19 @@ class Scanner:
         return Piece("\n\n\n".join(kept) + "\n", "\n".join(other) + "\n", dropped, self._writer)
 
 
-def _is_clean_log(text: str) -> bool:
-    return _may_be_clean(text) and not _UNTIDY_LINE.search(text)
+def _as_clean_log(text: str) -> str | None:
+    """None unless every line is of a record. A reason that cuDNN itself breaks before its "at:" is joined again."""
+    if not _may_be_clean(text):
+        return None
+    parts, start = [], 0
+    for untidy in _UNTIDY_LINE.finditer(text):
+        end = untidy.start()
+        line = text[text.rfind("\n", 0, end) + 1 : end]
+        if not text.startswith("\n at: ", end) or "Reason: " not in line:
+            return None
+        parts.append(text[start:end])
+        start = end + 1
+    return "".join([*parts, text[start:]])
 
 
 def _may_be_clean(text: str) -> bool:

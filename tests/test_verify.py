@@ -157,4 +157,4 @@ def test_a_wrong_gradient_names_which_of_two_equal_layers_it_is(tmp_path):
     )
     finding = under_run(program, verify=True)[1].findings[0]
     assert (finding.code, [place.module for place in finding.places]) == ("wrong-result", ["2"])
-    assert "not cuDNN, gives wrong values for the filter gradient of 2" in finding.message
+    assert "not cuDNN, gives wrong values for the filter gradient of module 2" in finding.message

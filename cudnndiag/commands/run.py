@@ -119,6 +119,12 @@ def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None, hook: Hoo
     return watched
 
 
+def _is_our_python(name: str) -> bool:
+    """An environment has several names for its Python, and environments may share one file."""
+    found, ours = shutil.which(name), Path(sys.executable)
+    return found is not None and Path(found).absolute().parent == ours.parent and ours.samefile(found)
+
+
 def _its_settings(watched: Watched, settings: Settings) -> Settings:
     """The cuDNN that the program loaded, unless the user named another."""
     if settings.cudnn or settings.python:
@@ -130,7 +136,7 @@ def _its_settings(watched: Watched, settings: Settings) -> Settings:
     usual = locate.default_copy(locate.interpreter(python))
     if folder and usual and usual.folder.resolve() == folder:
         folder = None  # printed commands need not name it, and it loads as the program loaded it
-    own = python is None or shutil.which(python) == sys.executable
+    own = python is None or _is_our_python(python)
     return replace(settings, cudnn=str(folder) if folder else None, python=None if own else python)
 
 

@@ -74,7 +74,9 @@ class Prover:
             ]
             self._offer(finding, problems, 1)
             if not finding.fixes:
-                finding.details.append("No fix is offered, since none that was tried ran: there may be a second fault.")
+                finding.details.append(
+                    "No fix is offered, since none that was tried worked: there may be a second fault."
+                )
 
     def _offer(self, finding: Finding, problems: list[Problem], most: int) -> None:
         for group in grouped(finding, problems, self._session.environment):

@@ -26,7 +26,7 @@ def _type(tensor: Any) -> str:
 def _conv_key(a: tuple[Any, ...]) -> Hashable:
     x, w = a[0], a[1]
     tensors = x.shape, x.stride(), x.dtype, x.requires_grad, w.shape, w.stride(), w.dtype, w.requires_grad
-    return tensors, *a[3], *a[4], *a[5], a[6], *a[7], *a[8:]
+    return tensors, x.data_ptr() % 16, *a[3], *a[4], *a[5], a[6], *a[7], *a[8:]
 
 
 def _conv_backward_key(a: tuple[Any, ...]) -> Hashable:
@@ -54,7 +54,8 @@ def _conv(a: Arguments) -> Description:
 
 
 def _any_key(a: tuple[Any, ...]) -> Hashable:
-    tensors = ((each.shape, each.stride(), each.dtype) for each in a if hasattr(each, "shape"))
+    """A slice may differ from the tensor before it in nothing but its alignment."""
+    tensors = ((each.shape, each.stride(), each.dtype, each.data_ptr() % 16) for each in a if hasattr(each, "shape"))
     return (*tensors, *(each for each in a if isinstance(each, (bool, float))))
 
 

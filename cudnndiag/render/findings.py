@@ -29,7 +29,7 @@ def headline(finding: Finding) -> str:
 def fix_title(fix: Fix) -> str:
     if fix.is_way_out:
         return "way out"
-    if fix.proof == "untested" and not fix.cudnn_call and (fix.is_next_step or fix.command or not fix.pytorch):
+    if fix.proof == "untested" and not fix.cudnn_call and (fix.is_next_step or fix.command):
         return "next" if fix.is_next_step else "repair"
     return f"fix ({_PROOFS[fix.proof]}{'; changes the layer' * fix.changes_layer})"
 

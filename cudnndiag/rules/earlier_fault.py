@@ -6,6 +6,7 @@ from cudnndiag.core.status import is_kind
 from cudnndiag.core.where import Where
 from cudnndiag.core.words import plural
 from cudnndiag.logs.observed import Failure, KernelFault, Observed
+from cudnndiag.rules.next_steps import RUN_A_PROGRAM
 
 # What cuDNN returns when the context no longer works.
 _OF_A_RUINED_CONTEXT = (
@@ -51,5 +52,5 @@ def take_earlier_fault(observed: Observed) -> Finding | None:
         # The line that met the ruined context is not the one that ruined it.
         finding.where = [Where(rank=place.rank) for each in following for place in each.where if place.rank is not None]
     summary = "run it again so that the error is raised on the line that starts this kernel"
-    finding.fixes = [Fix(summary, "CUDA_LAUNCH_BLOCKING=1 cudnndiag run -- python your_program.py", is_next_step=True)]
+    finding.fixes = [Fix(summary, f"CUDA_LAUNCH_BLOCKING=1 {RUN_A_PROGRAM}", is_next_step=True)]
     return finding

@@ -1,17 +1,24 @@
 """The command to run next, for a logged failure whose cause is not known, or lies in the installation."""
 
+from dataclasses import replace
+
 from cudnndiag.core.finding import Finding, Fix
 from cudnndiag.core.registry import operation_of
 from cudnndiag.core.report import Report
 from cudnndiag.rules.causes import usual_causes
 
-_RUN = "cudnndiag run -- python your_program.py"
+RUN_A_PROGRAM = "cudnndiag run -- python your_program.py"
 
 
 def add_next_steps(report: Report) -> None:
     for finding in report.findings:
+        if finding.code == "earlier-fault" and report.command:
+            finding.fixes = [
+                replace(fix, command=fix.command and fix.command.replace(RUN_A_PROGRAM, report.command))
+                for fix in finding.fixes
+            ]
         if finding.code == "nan-loss":
-            verified = (report.command or _RUN).replace(" run ", " run --verify ", 1)
+            verified = (report.command or RUN_A_PROGRAM).replace(" run ", " run --verify ", 1)
             _add(finding, "check cuDNN's results on the program's own tensors, and find the first NaN", verified)
             continue
         if (
@@ -34,7 +41,7 @@ def add_next_steps(report: Report) -> None:
             lacks_arguments = case is None and not any(each.subject.has_sizes for each in finding.cases)
             if (pasted or lacks_arguments) and report.command is None:
                 blocking = "CUDA_LAUNCH_BLOCKING=1 " * finding.reported_late
-                _add(finding, "log the program, to see the call and its arguments", blocking + _RUN)
+                _add(finding, "log the program, to see the call and its arguments", blocking + RUN_A_PROGRAM)
 
 
 def _add(finding: Finding, summary: str, command: str) -> None:

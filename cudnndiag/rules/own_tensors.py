@@ -80,7 +80,8 @@ def _layer(sighting: Sighting) -> str:
     modules = {place.module for place in sighting.places}
     subject = next(iter(sighting.site.subjects), None)
     kind = "a layer" if subject is None else with_article(operation_of(subject).noun)
-    return str(modules.pop() or kind) if len(modules) == 1 else kind
+    name = modules.pop() if len(modules) == 1 else None
+    return f"module {name}" if name else kind
 
 
 def _outline(sighting: Sighting) -> list[str]:

@@ -44,6 +44,17 @@ PROGRAMS = {
         with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
             F.scaled_dot_product_attention(q, q, q).sum().backward()
     """,
+    "sliced": """
+        q, mask = (torch.randn(shape, device="cuda").half() for shape in ((2, 4, 128, 64), (2, 1, 128, 136)))
+        for step in range(400):
+            F.scaled_dot_product_attention(q, q, q, mask[..., :128])
+        F.scaled_dot_product_attention(q, q, q, mask[..., 1:129]).sum().item()
+    """,
+    "label": """
+        net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()).cuda()
+        for step in range(3):
+            F.cross_entropy(net(torch.randn(2, 3, 9, 9).cuda()), torch.tensor([1, 99]).cuda()).backward()
+    """,
     "compiled": """
         net = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3)).cuda()
         x = torch.randn(2, 8, 16, 16, device="cuda")
@@ -91,7 +102,7 @@ def results(folder):
             "ranks": pool.submit(
                 under_run, "", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", paths["ranks"]
             ),
-            "late": pool.submit(under_run, "", paths["late"]),
+            **{name: pool.submit(under_run, "", paths[name]) for name in ("late", "sliced", "label")},
             **{name: pool.submit(under_run, "--verify", paths[name]) for name in ("overflow", "compiled")},
         }
         for name in MODELS:
@@ -149,6 +160,18 @@ def test_a_new_shape_after_settling_is_diagnosed_in_full(results, folder):
     assert report["findings"][0]["where"][0]["line"] == line_of(folder / "late.py", "F.scaled_dot")
     assert max(case["executions"] for case in report["convolutions"]) < 200
     assert any("counts of executions" in notice for notice in report["notices"])
+
+
+def test_a_new_alignment_after_settling_is_diagnosed_in_full(results, folder):
+    _, report = results["sliced"].result()
+    assert codes(report)[0] == "misaligned-pointer", told(report)
+    assert line_of(folder / "sliced.py", "1:129") in [each["line"] for each in report["findings"][0]["where"]]
+
+
+def test_an_earlier_fault_gives_the_programs_own_command(results):
+    _, report = results["label"].result()
+    assert codes(report)[0] == "earlier-fault", told(report)
+    assert report["findings"][0]["fixes"][0]["command"] == f"CUDA_LAUNCH_BLOCKING=1 {report['command']}"
 
 
 def test_compiled_code_and_cuda_graphs_run_and_the_report_says_what_it_did_not_see(results):

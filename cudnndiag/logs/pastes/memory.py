@@ -18,6 +18,7 @@ _AMOUNTS = {
     "process": pattern(rf"this process has {_SIZE}"),
     "allocated": pattern(rf"{_SIZE} (?:is allocated by PyTorch|already allocated)"),
     "unused": pattern(rf"{_SIZE} (?:is reserved by PyTorch but unallocated|cached)"),
+    "allowed": pattern(rf"{_SIZE} allowed"),
     "reserved": pattern(rf"{_SIZE} reserved in total"),
 }
 _PROCESS = pattern(r"Process \d{1,9} has")

@@ -135,6 +135,11 @@ def test_each_rank_keeps_its_own_error(form, interleaved):
     assert found == {"undetermined": {at(17, 1), at(30, 2)}, "out-of-memory": {at(44, 3)}}
 
 
+def test_a_limit_on_the_programs_memory_is_named():
+    text = FULL.format(2, 79, 0.1).replace("Of the allocated", "2.80 GiB allowed; Of the allocated")
+    assert "may use only 2.80 GiB" in " ".join(diagnose_log(text=text).findings[0].details)
+
+
 def test_a_line_without_a_prefix_has_no_rank():
     chatter = "".join(f"[rank0]: {word} {step} is done\n" for step in range(30) for word in ("step", "test", "save"))
     assert places(chatter + traceback()) == [at()]

@@ -22,7 +22,8 @@ def layer_line(case: Case) -> str:
         if case.minimized
         else shorten(case.name or where_text([Where(each.module) for each in case.where]), 100)
     )
-    return (f"{label}: " if label else "") + (outline(case) or "sizes not shown")
+    sizes = outline(case) or "sizes not shown"
+    return f"{label}: {sizes}" if label and not sizes.startswith(f"{label} ") else sizes
 
 
 def pass_name(case: Case) -> str:

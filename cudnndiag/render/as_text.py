@@ -106,7 +106,8 @@ def _circumstances(report: Report) -> Iterator[Line]:
 
 def _rest(report: Report, shown: list[Finding], with_cases: bool) -> str:
     """What the short form leaves out, in a few words."""
-    hidden = len(report.findings) - len(shown)
+    left = (each for each in report.findings if not any(each is other for other in shown))
+    hidden = sum(each.severity != "note" or each.code not in ABOUT_THE_LOG for each in left)
     parts = {
         plural(hidden, "more finding" if shown else "note"): hidden,
         "the reasons": report.verdict == "ok" and not report.log_was_seen and any(each.details for each in shown),

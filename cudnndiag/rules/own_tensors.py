@@ -20,7 +20,7 @@ _RESULTS = {
     "dk": "keys' gradient", "dv": "values' gradient",
 }  # fmt: skip
 _WHY_UNCHECKED = {
-    "dropout": "it has dropout, whose mask cannot be had from PyTorch",
+    "dropout": "it has dropout, whose mask PyTorch does not give. --replay verifies it on inputs of its own",
     "zeros": "its results were all close to zero",
     "failed": "the reference could not be computed ({})",
 }

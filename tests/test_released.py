@@ -13,7 +13,7 @@ RELEASES = sorted((DATA / "released").iterdir())
 
 
 def fields(value, path=""):
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not path.endswith(".frameworks"):  # its keys are whatever is installed
         return {path}.union(*(fields(inner, f"{path}.{key}") for key, inner in value.items()))
     return {path}.union(*(fields(inner, path) for inner in value)) if isinstance(value, list) else {path}
 

@@ -157,7 +157,7 @@ def test_a_failing_convolution_is_diagnosed(second, code, capfd):
 def test_other_failures_and_empty_models_are_never_ok():
     x, conv = torch.zeros(2, 3, 9, 9), nn.Conv2d(3, 3, 1)
     for model, words in [
-        (nn.Sequential(conv, nn.Linear(5, 5)), r"forward pass failed.*\(1, "),
+        (nn.Sequential(conv, nn.Linear(5, 5)), r"forward pass failed.*\(module 1, "),
         (nn.ReLU(), "no layer to check"),
         (nn.Sequential(conv, torch.jit.trace(nn.Conv2d(3, 3, 1), x)), "TorchScript"),
     ]:

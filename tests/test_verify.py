@@ -127,7 +127,7 @@ def test_a_nan_from_outside_is_placed_between_two_layers(tmp_path):
     _, report = under_run(program, verify=True)
     finding = report.findings[0]
     assert (codes(report), finding.places[0].module) == (["nan-input"], "2")
-    assert "that of 1, train.py" in finding.details[0]
+    assert "that of module 1, train.py" in finding.details[0]
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 

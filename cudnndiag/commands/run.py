@@ -168,8 +168,7 @@ def _describe_machine(environment: Environment, watched: Watched) -> None:
         environment.frameworks["PyTorch"] = pytorch
     if not environment.frameworks and _PYTHON.fullmatch(Path(watched.words[0]).name):
         with suppress(InputError):
-            own = shutil.which(watched.words[0]) == sys.executable
-            python = locate.interpreter(None if own else watched.words[0])
+            python = locate.interpreter(None if _is_our_python(watched.words[0]) else watched.words[0])
             environment.frameworks = system.installed_frameworks(python.folders)
 
 

@@ -47,6 +47,18 @@ def check_settings(settings: Settings) -> None:
         locate.named_copy(settings.cudnn)
 
 
+def run_request(problem: Problem, api: str, every: bool = False, timed: bool = False, traced: bool = False) -> Run:
+    return Run(
+        request="run",
+        operation=problem.kind,
+        problem=problem.to_message(),
+        api=api,
+        every=every,
+        timed=timed,
+        traced=traced,
+    )
+
+
 class Session:
     """The child starts at once, and loads its libraries while the parent does other things."""
 
@@ -126,16 +138,7 @@ class Session:
             elif self.copy is None:
                 case.attempts.append(operation.by_rules(problem, api, self.environment))
             else:
-                request = Run(
-                    request="run",
-                    operation=problem.kind,
-                    problem=problem.to_message(),
-                    api=api,
-                    every=every,
-                    timed=timed,
-                    traced=traced,
-                )
-                measured = self.worker.attempts(request)
+                measured = self.worker.attempts(run_request(problem, api, every, timed, traced))
                 attempts = [attempt_of(each, problem, api, self.environment, self.on_gpu) for each in measured]
                 case.attempts += relevant(attempts, every)
         case.verdict = verdict_of(case)

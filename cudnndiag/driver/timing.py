@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudnndiag.core.messages import CONVERSION, Run
+from cudnndiag.core.messages import CONVERSION
 from cudnndiag.core.registry import runnable
 from cudnndiag.core.subjects import Problem, as_tuples
 from cudnndiag.core.timing import Timing, pooled
 from cudnndiag.driver.attempts import attempt_of
-from cudnndiag.driver.session import Session
+from cudnndiag.driver.session import Session, run_request
 
 TURNS = 3
 _SAMPLES = 7
@@ -53,16 +53,8 @@ def _sampled(
     if session.failure or not session.on_gpu or operation.answer_unasked(problem, api, session.environment, True):
         return []
     problem = operation.timed_part(problem)
-    request = Run(
-        request="run",
-        operation=problem.kind,
-        problem=problem.to_message(),
-        api=api,
-        every=False,
-        timed=True,
-        traced=False,
-        samples=_SAMPLES,
-    )
+    request = run_request(problem, api, timed=True)
+    request["samples"] = _SAMPLES
     if survey_seconds is not None:
         request.update({"every": True, "samples": _SURVEY_SAMPLES, "survey_seconds": survey_seconds})
     found = []

@@ -122,6 +122,13 @@ def test_the_layer_that_overflows_late_is_named_and_not_those_after_it(tmp_path)
     assert (shown.returncode, "not finite" in shown.stdout) == (1, True)
 
 
+def test_a_nan_loss_that_no_layer_shows_is_still_reported(tmp_path):
+    program = written(tmp_path, NET + "    print('loss', (net(x).float().mean() * 0 / 0).item())\n")
+    _, report = under_run(program, verify=True)
+    (finding,) = (each for each in report.findings if each.code == "nan-loss")
+    assert [(fix.command, "detect_anomaly" in fix.pytorch) for fix in finding.fixes] == [(None, True)]
+
+
 def test_a_nan_from_outside_is_placed_between_two_layers(tmp_path):
     program = written(tmp_path, NET + "    net[1].register_forward_hook(lambda module, x, y: y.log())\n    net(x)\n")
     _, report = under_run(program, verify=True)

@@ -9,6 +9,7 @@ from cudnndiag.core.resources import table
 from cudnndiag.core.words import listing
 from cudnndiag.logs.loader import loader_statement
 from cudnndiag.logs.observed import Observed, Statement, add_places
+from cudnndiag.rules.next_steps import FIND_THE_NAN
 
 
 def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
@@ -56,8 +57,12 @@ def finding_of(statement: Statement, count: int = 1) -> Finding:
 def _nan_loss(observed: Observed) -> list[Finding]:
     if observed.nan_loss is None:
         return []
-    details = [observed.nan_loss, "A log holds no values, so it cannot show whether cuDNN is the cause."]
-    return [Finding("nan-loss", "the program printed a loss or a gradient that is NaN or infinite", details, "warning")]
+    message = "the program printed a loss or a gradient that is NaN or infinite"
+    if not observed.hooked.verifying:
+        details = [observed.nan_loss, "A log holds no values, so it cannot show whether cuDNN is the cause."]
+        return [Finding("nan-loss", message, details, "warning")]
+    details = [observed.nan_loss, "--verify did not see it begin, so look at the last layers and at the loss itself."]
+    return [Finding("nan-loss", message, details, "warning", fixes=[FIND_THE_NAN])]
 
 
 def loader_failure(text: str) -> Finding | None:

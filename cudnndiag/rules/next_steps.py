@@ -8,6 +8,9 @@ from cudnndiag.core.report import Report
 from cudnndiag.rules.causes import usual_causes
 
 RUN_A_PROGRAM = "cudnndiag run -- python your_program.py"
+FIND_THE_NAN = Fix(
+    "find the operation that makes it", pytorch="torch.autograd.set_detect_anomaly(True)", is_next_step=True
+)
 
 
 def add_next_steps(report: Report) -> None:
@@ -17,7 +20,7 @@ def add_next_steps(report: Report) -> None:
                 replace(fix, command=fix.command and fix.command.replace(RUN_A_PROGRAM, report.command))
                 for fix in finding.fixes
             ]
-        if finding.code == "nan-loss":
+        if finding.code == "nan-loss" and not finding.fixes:
             verified = (report.command or RUN_A_PROGRAM).replace(" run ", " run --verify ", 1)
             _add(finding, "check cuDNN's results on the program's own tensors, and find the first NaN", verified)
             continue

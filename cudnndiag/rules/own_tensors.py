@@ -12,6 +12,7 @@ from cudnndiag.core.verdict import conclude
 from cudnndiag.core.where import Where, where_text
 from cudnndiag.core.words import plural, shell_path, with_article
 from cudnndiag.logs.hook_notes import Hooked, Sighting
+from cudnndiag.rules.next_steps import FIND_THE_NAN
 from cudnndiag.rules.sites import is_about, layer_of
 
 _RESULTS = {
@@ -101,11 +102,7 @@ def _arrival(sighting: Sighting) -> Finding:
         finding.details = ["No convolution, attention or batch norm ran before it, so look at the data."]
     if "fwd" not in sighting.passes:
         finding.details.append("This is in the backward pass, which runs from the loss towards the first layer.")
-        finding.fixes = [
-            Fix(
-                "find the operation that makes it", pytorch="torch.autograd.set_detect_anomaly(True)", is_next_step=True
-            )
-        ]
+        finding.fixes = [FIND_THE_NAN]
     return finding
 
 

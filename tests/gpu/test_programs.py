@@ -55,6 +55,10 @@ PROGRAMS = {
         for step in range(3):
             F.cross_entropy(net(torch.randn(2, 3, 9, 9).cuda()), torch.tensor([1, 99]).cuda()).backward()
     """,
+    "nan-loss": """
+        net = nn.Sequential(nn.Conv2d(3, 8, 3)).cuda()
+        print("loss", net(torch.randn(2, 3, 9, 9).cuda()).log().mean().item())
+    """,
     "compiled": """
         net = nn.Sequential(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 3)).cuda()
         x = torch.randn(2, 8, 16, 16, device="cuda")
@@ -103,7 +107,7 @@ def results(folder):
                 under_run, "", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", paths["ranks"]
             ),
             **{name: pool.submit(under_run, "", paths[name]) for name in ("late", "sliced", "label")},
-            **{name: pool.submit(under_run, "--verify", paths[name]) for name in ("overflow", "compiled")},
+            **{name: pool.submit(under_run, "--verify", paths[name]) for name in ("overflow", "compiled", "nan-loss")},
         }
         for name in MODELS:
             started[name] = pool.submit(under_run, "--verify", TRAINING, name, f"{name}.any")
@@ -172,6 +176,11 @@ def test_an_earlier_fault_gives_the_programs_own_command(results):
     _, report = results["label"].result()
     assert codes(report)[0] == "earlier-fault", told(report)
     assert report["findings"][0]["fixes"][0]["command"] == f"CUDA_LAUNCH_BLOCKING=1 {report['command']}"
+
+
+def test_right_layers_do_not_make_a_nan_loss_ok(results):
+    code, report = results["nan-loss"].result()
+    assert (code, codes(report)[0]) == (3, "nan-loss"), told(report)
 
 
 def test_compiled_code_and_cuda_graphs_run_and_the_report_says_what_it_did_not_see(results):

@@ -7,7 +7,8 @@ from random import Random
 
 import pytest
 
-from cudnndiag import diagnose_log
+import cudnndiag
+from cudnndiag import Settings, diagnose_log
 from cudnndiag.core.evidence import Attempt, Case, Environment
 from cudnndiag.core.resources import table
 from cudnndiag.ops.attention.attention import Attention, Unverifiable
@@ -271,3 +272,8 @@ def test_a_note_says_which_framework_would_keep_it_from_cudnn(flags, sm, who, wo
 
 def test_plain_and_logged_attentions_get_no_such_note():
     assert notes(one(shape="4,16,2048,128", mask="causal")) == notes(one(kv_length=1), logged=True) == []
+
+
+def test_turning_cudnn_off_is_not_said_to_be_enough_for_too_large_a_batch():
+    finding = cudnndiag.diagnose(cudnndiag.attention(shape="70000,1,16,16"), Settings(target="h200")).findings[0]
+    assert (finding.code, "split the batch as well" in finding.fixes[-1].summary) == ("batch-too-large", True)

@@ -26,6 +26,7 @@ WAY_OUT = Fix(
     jax='jax.nn.dot_product_attention(..., implementation="xla")',
     is_way_out=True,
 )
+_ALSO_TOO_LARGE = "PyTorch 2.11 failed on such a batch even without cuDNN, so split the batch as well"
 _FIRST_THAT_WE_BUILD_FOR = (9,)
 _SMOKE = {"shape": "2,4,128,64", "dtype": "f16", "pass": "fwd"}
 
@@ -87,6 +88,8 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
         return subject.q, subject.k, subject.v, subject.dtype, subject.mask, bool(subject.bias), bool(subject.dropout)
 
     def ways_out(self, subject: Attention | Sketch, finding: Finding) -> list[Fix]:
+        if finding.code == "batch-too-large":
+            return [replace(WAY_OUT, summary=f"{WAY_OUT.summary}; {_ALSO_TOO_LARGE}")]
         return [] if finding.category == "alloc" or finding.code == "settings-exclude-all" else [WAY_OUT]
 
     def input_sizes(self, problem: Attention) -> InputSizes:

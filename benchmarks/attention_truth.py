@@ -11,10 +11,10 @@ from collections import Counter
 from pathlib import Path
 
 from cudnndiag import Settings, attention
-from cudnndiag.core.command import command_of
-from cudnndiag.core.evidence import FAULTS
-from cudnndiag.driver.crew import crew
-from cudnndiag.driver.session import Session
+from cudnndiag.core.results.evidence import FAULTS
+from cudnndiag.live.session import Session
+from cudnndiag.live.workers.pool import pool_of
+from cudnndiag.ops.command_lines import command_of
 
 FAULTY_ERROR = 0.1
 
@@ -79,7 +79,7 @@ def main():
                     last = cases[-1].attempts[0] if cases[0].verdict == "ok" else cases[0].attempts[0]
                     print(f"{then} -> {now}: {command_of(passes)}\n    {last.check or last.reason}", flush=True)
 
-        with crew(session, arguments.jobs) as workers:
+        with pool_of(session, arguments.jobs) as workers:
             workers.work(job, lambda: None)
     for (kind, then, now), count in sorted(tally.items()):
         print(f"{count:5} {kind}: recorded {then}, found {now}")

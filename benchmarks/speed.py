@@ -17,10 +17,10 @@ from pathlib import Path
 
 import cudnndiag
 from benchmarks import truth
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.suite import Layer, suite_text
-from cudnndiag.driver.random_cases import draw
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.install import locate
+from cudnndiag.live.random_cases import draw
+from cudnndiag.ops.suite import Layer, suite_text
 
 HERE = Path(__file__).parent
 TOOL = [sys.executable, "-m", "cudnndiag"]

@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 
 import cudnndiag
-from cudnndiag.core.command import command_of
-from cudnndiag.core.evidence import FAULTS
+from cudnndiag.core.results.evidence import FAULTS
 from cudnndiag.core.settings import Settings
-from cudnndiag.driver.session import Session
+from cudnndiag.live.session import Session
+from cudnndiag.ops.command_lines import command_of
 from cudnndiag.ops.conv.names import MATH_TYPES
 from cudnndiag.ops.conv.rules import predict
-from cudnndiag.rules.diagnose import diagnose
+from cudnndiag.rules.attempts.diagnose import diagnose
 
 RENAMED = {
     "x": "shape",

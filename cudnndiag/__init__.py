@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cudnndiag.api import attention, check, check_model, convolution, diagnose, diagnose_log
     from cudnndiag.core.errors import InputError
-    from cudnndiag.core.evidence import Attempt, Case
-    from cudnndiag.core.finding import Finding, Fix
-    from cudnndiag.core.report import Report
+    from cudnndiag.core.results.evidence import Attempt, Case
+    from cudnndiag.core.results.finding import Finding, Fix
+    from cudnndiag.core.results.report import Report
     from cudnndiag.core.settings import Settings
     from cudnndiag.ops.attention.attention import Attention
     from cudnndiag.ops.conv.conv import Conv
@@ -33,14 +33,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Attempt": "core.evidence",
+    "Attempt": "core.results.evidence",
     "Attention": "ops.attention.attention",
-    "Case": "core.evidence",
+    "Case": "core.results.evidence",
     "Conv": "ops.conv.conv",
-    "Finding": "core.finding",
-    "Fix": "core.finding",
+    "Finding": "core.results.finding",
+    "Fix": "core.results.finding",
     "InputError": "core.errors",
-    "Report": "core.report",
+    "Report": "core.results.report",
     "Settings": "core.settings",
 }
 

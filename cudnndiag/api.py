@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING
 
 from cudnndiag.commands.destinations import inputs_of_settings
 from cudnndiag.commands.saving import with_saved_log
-from cudnndiag.core.command import command_of
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.registry import operation_of, syntax_named
-from cudnndiag.core.report import Progress, Report, no_progress
 from cudnndiag.core.resources import table
+from cudnndiag.core.results.report import Progress, Report, no_progress
+from cudnndiag.core.results.timing import check_budget
 from cudnndiag.core.settings import Settings, as_list, words_of
 from cudnndiag.core.subjects import Problem, passes_in
-from cudnndiag.core.timing import check_budget
 from cudnndiag.core.words import shell_path
+from cudnndiag.ops.command_lines import command_of
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import describe
+from cudnndiag.ops.registry import operation_of, syntax_named
 
 if TYPE_CHECKING:
     from cudnndiag.ops.attention.attention import Attention
@@ -68,7 +68,7 @@ def diagnose(
     `speed` times them and looks for faster ways, for about `budget` seconds at most. Here and in the other
     functions, `force` lets a file that is written replace one of another kind.
     """
-    from cudnndiag.driver.session import Session
+    from cudnndiag.live.session import Session
 
     passes = passes_in(convs)
     if every and any(problem.pinned is not None for problem in passes):
@@ -82,20 +82,20 @@ def diagnose(
         with ExitStack() as cleanup:
             sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
             # All this is loaded now, while the children start.
-            from cudnndiag.driver.compare import side_by_side
-            from cudnndiag.driver.examine import each_in_turn, examine
+            from cudnndiag.live.examine import each_in_turn, examine
+            from cudnndiag.live.side_by_side import side_by_side
 
             table("known_faults")
             operation_of(passes[0])
             import_module("cudnndiag.render.as_text")
             reports = each_in_turn(sessions, lambda each: examine(each, passes, every, log, each is not sessions[0]))
             if (speed or every) and len(reports) == len(sessions):
-                from cudnndiag.driver.speed import add_speed_of_layer
+                from cudnndiag.live.speed.layers import add_speed_of_layer
 
                 add_speed_of_layer(list(zip(sessions, reports, strict=True)), speed, budget, progress)
             report = side_by_side(reports)
             if minimize and not report.interrupted:
-                from cudnndiag.driver.minimize import add_smallest
+                from cudnndiag.live.shrinking.shrinker import add_smallest
 
                 add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
         report.command = command_of(passes, ["--all"] * every + ["--speed"] * speed + words_of(as_list(settings)))
@@ -127,9 +127,9 @@ def diagnose_log(
     autotuning could pick. `speed` times them here, and looks for faster ways for about `budget` seconds at most.
     `settings` say where to replay or time. Raises `InputError` where nothing is recognised.
     """
-    from cudnndiag.logs.reading import read_paths, read_text
-    from cudnndiag.rules.logged import report_of
-    from cudnndiag.rules.next_steps import add_next_steps
+    from cudnndiag.logs.stream import read_paths, read_text
+    from cudnndiag.rules.fixes.next_steps import add_next_steps
+    from cudnndiag.rules.texts.logged import report_of
 
     if (text is None) == (not paths):
         raise InputError("diagnose_log takes either paths or text=.")
@@ -143,11 +143,11 @@ def diagnose_log(
             read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress)
         )
         if (replay or every or speed) and not report.interrupted:
-            from cudnndiag.driver.replay import replay as run_again
-            from cudnndiag.driver.replay import replayable
-            from cudnndiag.driver.replay_case import Depth
-            from cudnndiag.driver.session import Session
-            from cudnndiag.driver.speed import add_speed
+            from cudnndiag.live.replay.one_case import Depth
+            from cudnndiag.live.replay.whole_log import replay as run_again
+            from cudnndiag.live.replay.whole_log import replayable
+            from cudnndiag.live.session import Session
+            from cudnndiag.live.speed.layers import add_speed
 
             with Session(settings) as session:
                 if replay or every:
@@ -190,9 +190,9 @@ def check(
     import shlex
 
     from cudnndiag.commands.checking import check_suite
-    from cudnndiag.core.suite import Suite, layers_in_memory, read_suite
     from cudnndiag.core.words import commas
     from cudnndiag.models.inputs import files_of, is_onnx, onnx_suite, read_shapes
+    from cudnndiag.ops.suite import Suite, layers_in_memory, read_suite
 
     path = fspath(suite) if isinstance(suite, str | PathLike) else None
     given = None if isinstance(suite, str | PathLike | None) else Suite(layers_in_memory(suite))

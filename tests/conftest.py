@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 from cudnndiag.core.settings import Settings
-from cudnndiag.driver.session import Session
 from cudnndiag.install import locate
+from cudnndiag.live.session import Session
 from tests.support import has_driver, recording
 from tests.support.host_device import HostDevice
 
@@ -73,10 +73,10 @@ def older_cudnn():
 def machine(request, monkeypatch):
     """A GPU, or its recorded answers. Gives a function for the settings of the older cuDNN."""
     if request.param == "recorded":
-        monkeypatch.setattr("cudnndiag.driver.session.Worker", recording.ReplayingWorker)
+        monkeypatch.setattr("cudnndiag.live.session.Worker", recording.ReplayingWorker)
         return lambda: Settings(cudnn=str(locate.default_copy(locate.interpreter(None)).folder))
     if folder := os.environ.get("CUDNNDIAG_RECORD"):
-        monkeypatch.setattr("cudnndiag.driver.session.Worker", recording.recorder(folder))
+        monkeypatch.setattr("cudnndiag.live.session.Worker", recording.recorder(folder))
     return lambda: Settings(cudnn=request.getfixturevalue("older_cudnn"))
 
 

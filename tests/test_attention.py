@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cudnndiag import InputError, Settings, attention, check, diagnose, diagnose_log
-from cudnndiag.core.command import command_of
-from cudnndiag.core.evidence import Environment
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.ops.attention.attention import LAYOUTS, MASKS, TYPES, Attention
 from cudnndiag.ops.attention.operation import OPERATION
-from cudnndiag.ops.attention.rules import changes, frameworks, frontend
+from cudnndiag.ops.attention.rules import candidates, frameworks, frontend
+from cudnndiag.ops.command_lines import command_of
 from tests.support import ROOT, codes, convs_of, report_of, run, validated
 from tests.support.graphs import log_text
 
@@ -270,7 +270,7 @@ def test_random_cases_are_valid_varied_and_seeded():
 
 def test_variations_are_valid_and_never_f32():
     for case in random_cases(3, 100) + random_cases(3, 20, dtype="f32"):
-        for candidate in changes.variations(case):
+        for candidate in candidates.variations(case):
             assert candidate.problem.well_formed
             assert candidate.problem.dtype != "f32"
             assert candidate.pytorch
@@ -282,7 +282,7 @@ def test_resizing_takes_the_bias_and_the_lengths_along():
     small = layer.resized(batch=3, length=16, kv_length=32, head_dim=8)
     assert (small.q, small.k, small.v) == ((3, 4, 16, 8), (3, 4, 32, 8), (3, 4, 32, 64))
     assert (small.bias, small.query_lengths, small.kv_lengths) == ((3, 1, 1, 32), (5, 16, 5), (32, 9, 32))
-    expanded = changes.with_expanded_bias(layer).problem.resized(kv_length=32)
+    expanded = candidates.with_expanded_bias(layer).problem.resized(kv_length=32)
     assert (expanded.bias, expanded.bias_strides[2:]) == ((2, 1, 64, 32), (0, 1))
     assert all(case.resized(batch=1, length=3, kv_length=5).well_formed for case in random_cases(4, 100))
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
+from cudnndiag.core.cudnn.status import version_number
 from cudnndiag.core.settings import Settings
-from cudnndiag.core.status import version_number
-from cudnndiag.driver.session import Session
+from cudnndiag.live.session import Session
 from cudnndiag.ops.attention.graphs import wired
 from tests.support.graphs import graphs_in, log_text
 from tests.test_attention import passes_of, random_cases

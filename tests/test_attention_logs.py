@@ -9,16 +9,16 @@ import pytest
 
 import cudnndiag
 from cudnndiag import Settings, diagnose_log
-from cudnndiag.core.evidence import Attempt, Case, Environment
 from cudnndiag.core.resources import table
+from cudnndiag.core.results.evidence import Attempt, Case, Environment
+from cudnndiag.graph.from_json import graph_in
+from cudnndiag.graph.graph import Graph
 from cudnndiag.ops.attention.attention import Attention, Unverifiable
 from cudnndiag.ops.attention.command import describe
 from cudnndiag.ops.attention.graphs import wired
 from cudnndiag.ops.attention.operation import OPERATION
 from cudnndiag.ops.attention.random_cases import random_attention
 from cudnndiag.ops.attention.recognise import recognise
-from cudnndiag.ops.graph.from_json import graph_in
-from cudnndiag.ops.graph.graph import Graph
 from tests.support import DATA, codes
 from tests.support.graphs import FINISHED, log_text
 

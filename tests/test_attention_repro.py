@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from cudnndiag import InputError, Settings, diagnose
-from cudnndiag.core.evidence import Attempt, Check, Example
+from cudnndiag.core.results.evidence import Attempt, Check, Example
+from cudnndiag.graph import c_source
+from cudnndiag.graph.graph import Graph, Node
 from cudnndiag.ops.attention import repro_c, repro_torch
 from cudnndiag.ops.attention.graphs import wired
-from cudnndiag.ops.graph import c_source
-from cudnndiag.ops.graph.graph import Graph, Node
 from tests.support import attention_reference as textbook
 from tests.support import conv_of, convs_of, run
 from tests.support.c_programs import compiled

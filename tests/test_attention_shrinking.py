@@ -50,7 +50,7 @@ def test_a_bias_fault_is_mended_and_shrunk_to_what_it_needs(shrunk):
         pytest.param("1,1,1125,8", lambda each: each.length % 128 == 101, 101, id="a remainder"),
     ],
 )
-def test_leaps_leave_a_local_minimum(shrunk, monkeypatch, flags, is_wrong, most):
+def test_joint_moves_leave_a_local_minimum(shrunk, monkeypatch, flags, is_wrong, most):
     assert shrunk(f"--shape {flags} --pass fwd", is_wrong)[1].length <= most
-    monkeypatch.setattr("cudnndiag.driver.minimize.leaps", lambda problem, sizes: [])
+    monkeypatch.setattr("cudnndiag.live.shrinking.shrinker.joint_moves", lambda problem, sizes: [])
     assert shrunk(f"--shape {flags} --pass fwd", is_wrong)[1].length > 1000

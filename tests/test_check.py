@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 
 from cudnndiag import InputError, Settings, check, diagnose
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.suite import Layer, load_suite, parse_suite, suite_text
-from cudnndiag.driver.random_cases import draw
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.live.random_cases import draw
+from cudnndiag.ops.suite import Layer, load_suite, parse_suite, suite_text
 from tests.support import COMMAND, ENVIRONMENT, codes, convs_of, report_of, run, without_driver
 from tests.support.installations import Installation, other_cudnn
 from tests.support.strategies import small_convs

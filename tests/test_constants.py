@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from cudnndiag.core import engines, status
+from cudnndiag.core.cudnn import engine_names, status
 from cudnndiag.core.dtypes import DTYPES
 from cudnndiag.ops.conv.device.legacy_api import Performance
 from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES, MATH_TYPES, MODES
@@ -44,9 +44,9 @@ def test_statuses(values):
 
 
 def test_algorithms_and_knobs(values):
-    tables = {ALGORITHM_PREFIXES[pass_]: names for pass_, names in engines.ALGORITHMS.items()}
+    tables = {ALGORITHM_PREFIXES[pass_]: names for pass_, names in engine_names.ALGORITHMS.items()}
     assert all(values[f"{prefix}COUNT"] == len(names) for prefix, names in tables.items())
-    for prefix, names in (tables | {engines.KNOB_PREFIX: engines.KNOBS}).items():
+    for prefix, names in (tables | {engine_names.KNOB_PREFIX: engine_names.KNOBS}).items():
         assert [values[prefix + name] for name in names] == list(range(len(names)))
 
 

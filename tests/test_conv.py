@@ -6,7 +6,7 @@ import pytest
 
 from cudnndiag import InputError, Settings, diagnose
 from cudnndiag.core.resources import DATA as PACKAGE_DATA
-from cudnndiag.driver.examine import examine
+from cudnndiag.live.examine import examine
 from cudnndiag.ops.conv.simplify import elements
 from tests.support import DATA, codes, convs_of, report_of, run, without_driver
 

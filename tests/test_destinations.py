@@ -8,10 +8,10 @@ import pytest
 
 import cudnndiag
 from cudnndiag import InputError, Settings
-from cudnndiag.core import written
+from cudnndiag.core.files import written
 from cudnndiag.core.resources import DATA as PACKAGE_DATA
-from cudnndiag.core.suite import load_suite
 from cudnndiag.ops.conv.rules.errata import blocking
+from cudnndiag.ops.suite import load_suite
 from tests.support import DATA, run
 from tests.test_log import execution
 

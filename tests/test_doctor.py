@@ -11,11 +11,11 @@ import pytest
 
 from cudnndiag import Settings, diagnose
 from cudnndiag.commands.doctor import examine_installation
-from cudnndiag.core.evidence import Environment
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.install import locate
 from cudnndiag.install.inventory import Inventory
 from cudnndiag.install.survey import Survey
-from cudnndiag.rules import startup, surroundings
+from cudnndiag.rules.installations import start_failures, surroundings
 from cudnndiag.worker import loadcheck
 from tests.support import codes, convs_of, report_of, without_driver
 from tests.support.c_programs import cudnn_folder
@@ -272,7 +272,7 @@ def test_an_unsupported_query_of_nvml_drops_no_other(monkeypatch, unsupported, o
 
 @pytest.mark.parametrize(("sm", "blamed"), [(121, True), (87, True), (90, False)])
 def test_the_page_cache_is_named_where_it_can_make_an_allocation_fail(monkeypatch, sm, blamed):
-    at_start = startup.failure({"stage": "memory", "message": ""}, Environment(gpu="Stand-in", sm=sm), None)
+    at_start = start_failures.failure({"stage": "memory", "message": ""}, Environment(gpu="Stand-in", sm=sm), None)
     monkeypatch.setitem(FACTS, "sm", sm)
     script_worker(monkeypatch, lambda request: [{"outcome": "refused", "shortage": ("tensors", 1 << 30, 1 << 35)}])
     (later,) = diagnose(convs_of("--shape 2,8,9,9 --api graph --pass fwd")).findings

@@ -2,13 +2,13 @@
 
 import pytest
 
-from cudnndiag.core.evidence import Attempt, Environment
-from cudnndiag.core.finding import Finding, Fix
-from cudnndiag.core.report import Report
-from cudnndiag.driver.attempts import attempt_of, relevant
+from cudnndiag.core.results.evidence import Attempt, Environment
+from cudnndiag.core.results.finding import Finding, Fix
+from cudnndiag.core.results.report import Report
+from cudnndiag.live.attempts import attempt_of, relevant
 from cudnndiag.ops.conv.rules import errata
-from cudnndiag.rules import known_faults, numerics
-from cudnndiag.rules.fixes import errata_file
+from cudnndiag.rules.attempts import known_faults, numerics
+from cudnndiag.rules.fixes.offers import errata_file
 from tests.support import conv_of
 
 VOLUME = "--shape 2,8,5,6,7 --api graph --pass dgrad"

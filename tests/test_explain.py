@@ -6,10 +6,10 @@ import re
 import pytest
 
 from cudnndiag import Settings, diagnose
-from cudnndiag.core.catalog import finding_entry, look_up
+from cudnndiag.core.cudnn.status import STATUSES_8, STATUSES_9
 from cudnndiag.core.resources import table
-from cudnndiag.core.status import STATUSES_8, STATUSES_9
-from cudnndiag.driver.examine import examine
+from cudnndiag.core.results.catalog import finding_entry, look_up
+from cudnndiag.live.examine import examine
 from tests.support import ROOT, codes, convs_of, run
 
 FINDINGS = table("findings")

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from cudnndiag import diagnose_log
+from cudnndiag.logs.lines.sieve import Sieve
 from cudnndiag.logs.observed import Observed
-from cudnndiag.logs.sieve import Sieve
 from cudnndiag.watch.program import Program
 from cudnndiag.watch.spool import Spool
 from tests.support import codes

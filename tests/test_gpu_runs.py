@@ -7,8 +7,8 @@ import pytest
 
 from cudnndiag import Settings, check, diagnose, diagnose_log
 from cudnndiag.commands.hunt import hunt
-from cudnndiag.core.suite import Layer, suite_text
 from cudnndiag.ops.conv.simplify import elements
+from cudnndiag.ops.suite import Layer, suite_text
 from tests.support import DATA, codes, conv_of, convs_of, validated
 
 NAMED = json.loads((DATA / "named.json").read_text())

@@ -7,10 +7,10 @@ import pytest
 
 from cudnndiag import diagnose_log
 from cudnndiag.core.settings import Settings
-from cudnndiag.logs.cudnn_log import LogReader
+from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.observed import Described, Observed
 from cudnndiag.logs.reader import readers
-from cudnndiag.ops.graph.graph import Graph
+from cudnndiag.logs.trace.log_reader import LogReader
 from cudnndiag.ops.graph.outline import Operand, Outline, OutlinedNode
 from cudnndiag.ops.graph.shapes import mismatches
 from cudnndiag.render.as_json import to_dict

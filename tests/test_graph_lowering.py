@@ -9,12 +9,12 @@ from contextlib import ExitStack
 import pytest
 
 from cudnndiag.core.settings import Settings
-from cudnndiag.driver.session import Session
+from cudnndiag.graph.graph import Graph, GraphTensor, Node
+from cudnndiag.graph.nodes import not_lowerable
+from cudnndiag.live.session import Session
 from cudnndiag.ops.graph.device.constants import PREFIXES
 from cudnndiag.ops.graph.device.task import GraphBench, encoded
-from cudnndiag.ops.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.ops.graph.inputs import assumptions
-from cudnndiag.ops.graph.nodes import not_lowerable
 from tests.support.graphs import BUILT, FINISHED, graphs_in, log_text
 from tests.support.host_device import HostDevice
 from tests.test_constants import headers, values  # noqa: F401

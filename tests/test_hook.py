@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from cudnndiag.commands.suites import suite_of_program
-from cudnndiag.core.where import Where
+from cudnndiag.core.results.where import Where
 from tests.support import DATA, ROOT, codes, run, validated
 from tests.support.c_programs import cudnn_folder
 from tests.support.programs import line_of, places, under_run, written

@@ -8,7 +8,7 @@ from unittest.mock import MagicMock, Mock
 import pytest
 
 from cudnndiag import check, diagnose, diagnose_log
-from cudnndiag.core.evidence import Check
+from cudnndiag.core.results.evidence import Check
 from cudnndiag.ops.conv.device.graph_api import graph_planner
 from cudnndiag.worker.constants import Attr
 from tests.support import DATA, conv_of, recording

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from cudnndiag.core.evidence import Attempt
-from cudnndiag.driver.attempts import _judged
+from cudnndiag.core.results.evidence import Attempt
+from cudnndiag.live.attempts import _judged
 from cudnndiag.ops.conv.conv import RESULTS
 from cudnndiag.ops.conv.device import workbench
 from cudnndiag.ops.conv.device import workbench as workbench_module
 from cudnndiag.ops.conv.device.launches import SOURCE
 from cudnndiag.ops.conv.exactness import bias_gradient_as_conv
-from cudnndiag.rules.numerics import kind_of
+from cudnndiag.rules.attempts.numerics import kind_of
 from cudnndiag.worker import compiler
 from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.job import Job

@@ -10,10 +10,10 @@ import pytest
 
 from cudnndiag import Settings
 from cudnndiag.commands.doctor import examine_installation
-from cudnndiag.driver.session import worker_settings
 from cudnndiag.install import locate, parts
 from cudnndiag.install.survey import Survey
-from cudnndiag.rules import surroundings
+from cudnndiag.live.session import worker_settings
+from cudnndiag.rules.installations import surroundings
 from tests.support import codes, report_of, without_driver
 from tests.support.installations import Installation, other_cudnn
 from tests.support.tiny_cudnn import (

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.logs import PROGRAMS, paste_differences
 from cudnndiag import Settings, diagnose_log
-from cudnndiag.core.suite import load_suite
+from cudnndiag.ops.suite import load_suite
 from tests.support import DATA, codes, conv_of, report_of, validated
 
 LOGS, PASTES = DATA / "logs", DATA / "pastes"

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnndiag import InputError, diagnose_log
-from cudnndiag.logs import limits
+from cudnndiag.logs.input import limits
 from tests.support import COMMAND, ENVIRONMENT, run
 from tests.support.wrappings import (
     WRAPPINGS,
@@ -170,9 +170,9 @@ def test_interleaved_writers_stay_apart_in_a_large_log(tmp_path, prefixes):
 def test_a_message_survives_the_edge_of_a_block(tmp_path, monkeypatch, form):
     name, filler = "pytorch-dump-channels-last.txt", "step 1 loss 0.5\n"
     step = len(WRAPPINGS[form](filler * 2)) - len(WRAPPINGS[form](filler))
-    monkeypatch.setattr("cudnndiag.logs.source.CHUNK", 1 << 12)
+    monkeypatch.setattr("cudnndiag.logs.input.source.CHUNK", 1 << 12)
     for limit in ("_BATCH", "_MOST_HELD"):
-        monkeypatch.setattr(f"cudnndiag.logs.scanner.{limit}", 20_000)
+        monkeypatch.setattr(f"cudnndiag.logs.lines.scanner.{limit}", 20_000)
     for lines_before_edge in range(0, 4000 // step, 400 // step):
         text = filler * (20_480 // step - lines_before_edge) + SAMPLES[name] + filler * (45_000 // step)
         assert essence(diagnosed(tmp_path, WRAPPINGS[form](text))) == clean_essence(name), lines_before_edge

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from benchmarks.pytorch_choices import ATTENTIONS, CONVOLUTIONS, attention_arguments, convolution_arguments
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.status import version_text, version_tuple
+from cudnndiag.core.cudnn.status import version_text, version_tuple
+from cudnndiag.core.results.evidence import Environment
 from tests.support import DATA
 
 torch = pytest.importorskip("torch")

@@ -6,8 +6,8 @@ import numpy
 import pytest
 
 import cudnndiag
-from cudnndiag.core.suite import load_suite
 from cudnndiag.models.inputs import onnx_suite
+from cudnndiag.ops.suite import load_suite
 from tests.support import codes, report_of, run
 
 onnx = pytest.importorskip("onnx")

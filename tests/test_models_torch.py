@@ -8,9 +8,9 @@ import re
 import pytest
 
 import cudnndiag
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.suite import load_suite
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.models.inputs import torch_suite
+from cudnndiag.ops.suite import load_suite
 from tests.support import ROOT, codes, validated
 
 torch = pytest.importorskip("torch")

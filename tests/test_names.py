@@ -7,7 +7,7 @@ import pytest
 
 from cudnndiag import diagnose_log
 from cudnndiag.commands.suites import suite_of_program
-from cudnndiag.core.where import Where
+from cudnndiag.core.results.where import Where
 from cudnndiag.render import names
 from cudnndiag.render.safe import safe, safe_command
 from tests.test_log import execution

@@ -16,10 +16,10 @@ import cudnndiag
 from cudnndiag import InputError, Report, Settings
 from cudnndiag.cli import output
 from cudnndiag.cli.main import dispatch
-from cudnndiag.core import files
+from cudnndiag.core.files import atomic
 from cudnndiag.core.resources import DATA
-from cudnndiag.driver import scratch
-from cudnndiag.driver.session import Session
+from cudnndiag.live.session import Session
+from cudnndiag.live.workers import scratch
 from tests.support import COMMAND, ENVIRONMENT, conv_of, run
 from tests.test_log import execution
 
@@ -131,16 +131,16 @@ def test_a_file_that_cannot_be_renamed_over_is_rewritten(tmp_path, monkeypatch, 
     if obstacle == "mounted file":
         monkeypatch.setattr(os, "replace", refuse)
     else:
-        monkeypatch.setattr(files, "open", lambda path, mode: (refuse if "x" in mode else open)(path, mode), False)
+        monkeypatch.setattr(atomic, "open", lambda path, mode: (refuse if "x" in mode else open)(path, mode), False)
     (tmp_path / "file").write_bytes(b"before")
-    with files.replacing(tmp_path / "file") as file:
+    with atomic.replacing(tmp_path / "file") as file:
         file.write(content)
     assert contents(tmp_path) == {tmp_path / "file": content}
 
 
 @pytest.mark.parametrize("rules", [None, {"version": 1, "rules": []}])
 def test_errata_rules_are_saved_if_there_are_any(here, monkeypatch, capsys, rules):
-    monkeypatch.setattr("cudnndiag.rules.fixes.errata_file", lambda report: rules)
+    monkeypatch.setattr("cudnndiag.rules.fixes.offers.errata_file", lambda report: rules)
     flags = {"save_errata": "errata.json", "output": None, "format": "text", "fail_on": "error", "verbose": False}
     assert output.deliver(Report("failed", "executed", "wrong values"), flags) == 1
     assert ("are in errata.json" if rules else "no errata rule") in capsys.readouterr().out

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 
 from cudnndiag import InputError, convolution
-from cudnndiag.core.command import command_of
+from cudnndiag.ops.command_lines import command_of
 from tests.support import conv_of, convs_of
 from tests.support.strategies import small_convs
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from cudnndiag import diagnose_log
-from cudnndiag.core.where import Where
-from cudnndiag.driver import engines
+from cudnndiag.core.results.where import Where
+from cudnndiag.live.replay import logged_engines
 from cudnndiag.ops.conv.conv import Conv
 from tests.support import codes, report_of, validated
 from tests.support.scripted import WRONG, ran, script_worker
@@ -248,7 +248,7 @@ def test_a_replay_covers_each_engine_that_ran(monkeypatch):
 
 def test_a_replay_says_where_it_is_bounded(monkeypatch):
     asked = script_algorithms(monkeypatch, wrong=None)
-    monkeypatch.setattr(engines, "MOST_ENGINES", 2)
+    monkeypatch.setattr(logged_engines, "MOST_ENGINES", 2)
     report = diagnose_log(text=with_algorithms(1, 1, 1, 0, 2, 2), replay=True)
     assert (asked, "only the 2 most used" in report.cases[0].replay) == ([1, 2], True)
 

@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from cudnndiag import Attempt, Case, Finding, Fix, Report
-from cudnndiag.core.evidence import Environment
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.render import as_text, lines, safe
 from tests.support import conv_of, validated
 

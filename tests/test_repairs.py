@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from cudnndiag import Settings
-from cudnndiag.core.evidence import Environment
-from cudnndiag.driver.installation import Examination
-from cudnndiag.driver.library_loads import loader
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.install import locate, repairs
-from cudnndiag.rules import startup
+from cudnndiag.live.checkup import Examination
+from cudnndiag.live.workers.library_loads import loader
+from cudnndiag.rules.installations import start_failures
 from tests.support import without_driver
 from tests.support.tiny_cudnn import TinyEnvironment, cudnn_files, write_files, write_index
 
@@ -37,7 +37,7 @@ def examine(env, cudnn=None, driver="13.0", sm=90):
     python, machine = locate.interpreter(str(env.python)), Environment(gpu="GPU", driver_version=driver, sm=sm)
     copy = locate.named_copy(str(cudnn)) if cudnn else locate.default_copy(python)
     if copy is None:
-        return [startup.no_cudnn(python, machine)]
+        return [start_failures.no_cudnn(python, machine)]
     session = SimpleNamespace(copy=copy, python=python, environment=machine, on_gpu=True, settings=Settings())
     with loader(30) as libraries:
         examination = Examination(session, libraries)

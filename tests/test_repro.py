@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from cudnndiag import Settings, diagnose
-from cudnndiag.core.evidence import Attempt
+from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.ops.conv import repro_c, repro_torch
 from tests.support import DATA, conv_of, convs_of, run
 from tests.support.c_programs import compiled

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 from cudnndiag import diagnose_log
-from cudnndiag.driver.child import logging_variables
+from cudnndiag.live.workers.child import logging_variables
 from tests.support import ENVIRONMENT, conv_of, without_driver
 from tests.support.c_programs import cudnn_folder
 from tests.support.strategies import small_convs

@@ -14,10 +14,10 @@ import pytest
 
 from cudnndiag import Settings
 from cudnndiag.commands.run import diagnose_watched
-from cudnndiag.core.report import no_progress
-from cudnndiag.driver.replay_case import Depth
+from cudnndiag.core.results.report import no_progress
+from cudnndiag.live.replay.one_case import Depth
 from cudnndiag.logs.observed import KernelFault
-from cudnndiag.rules.logged import report_of as report_from
+from cudnndiag.rules.texts.logged import report_of as report_from
 from cudnndiag.watch import mappings, spool, watching
 from tests.support import COMMAND, ENVIRONMENT, codes, report_of, run
 from tests.support.c_programs import cudnn_folder

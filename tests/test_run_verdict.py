@@ -9,14 +9,14 @@ import pytest
 
 from cudnndiag import Settings, attention, diagnose, diagnose_log
 from cudnndiag.commands.run import diagnose_watched
-from cudnndiag.core.evidence import Attempt, Case, Suspect
-from cudnndiag.core.report import no_progress
-from cudnndiag.driver import replay
-from cudnndiag.driver.engines import used_engines
-from cudnndiag.driver.replay_case import Depth
-from cudnndiag.driver.worker import StoppedError
+from cudnndiag.core.results.evidence import Attempt, Case, Suspect
+from cudnndiag.core.results.report import no_progress
+from cudnndiag.live.replay import whole_log
+from cudnndiag.live.replay.logged_engines import used_engines
+from cudnndiag.live.replay.one_case import Depth
+from cudnndiag.live.workers.connection import StoppedError
 from cudnndiag.logs.hook_notes import Hooked, Sighting, Site
-from cudnndiag.logs.reading import read_text
+from cudnndiag.logs.stream import read_text
 from cudnndiag.watch.watching import Watched
 from tests.support import DATA, codes, report_of, run
 from tests.support.scripted import FACTS, RIGHT, WRONG, ran, script_worker
@@ -95,12 +95,12 @@ def test_the_budget_ends_the_replay_and_is_no_hang(monkeypatch):
         return RIGHT
 
     asked = on_a_gpu(monkeypatch, stalls_on_the_third)
-    monkeypatch.setattr("cudnndiag.driver.session.Worker.stop", lambda self: stopped.set())
-    monkeypatch.setattr(replay, "BUDGET_SECONDS", 0.5)
-    monkeypatch.setattr(replay, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr("cudnndiag.live.session.Worker.stop", lambda self: stopped.set())
+    monkeypatch.setattr(whole_log, "BUDGET_SECONDS", 0.5)
+    monkeypatch.setattr(whole_log, "_GRACE_SECONDS", 0)
     report = after(TWELVE_PASSES)
     assert (report.verdict, "2 verified, 10 not reached in 0.5 s" in report.summary) == ("ok", True)
-    monkeypatch.setattr(replay, "BUDGET_SECONDS", 0)
+    monkeypatch.setattr(whole_log, "BUDGET_SECONDS", 0)
     assert after(ENGINE_70).verdict == "undetermined"
     assert "12 verified" in after(TWELVE_PASSES, Depth.LOGGED_ENGINES).summary
 
@@ -145,9 +145,7 @@ def test_whoever_ends_the_program_does_not_wait_for_a_replay(monkeypatch):
 def test_the_replay_is_on_the_programs_own_gpu(monkeypatch):
     on_a_gpu(monkeypatch)
     devices = []
-    monkeypatch.setattr(
-        "cudnndiag.driver.session.Worker.__init__", lambda _, start, __: devices.append(start["device"])
-    )
+    monkeypatch.setattr("cudnndiag.live.session.Worker.__init__", lambda _, start, __: devices.append(start["device"]))
     assert (after(TWELVE_PASSES.replace("; GPU=0;", "; GPU=3;")).verdict, devices) == ("ok", [3])
 
 

@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 from cudnndiag import Case, Finding, Fix, Report, Settings, check, diagnose, diagnose_log
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.where import Where
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.where import Where
 from cudnndiag.install import system
 from tests.support import DATA, conv_of, convs_of, report_of, run
 from tests.support.scripted import WRONG, ran, script_worker

@@ -6,11 +6,11 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from cudnndiag.logs import scanner
-from cudnndiag.logs.other_engines import OtherEngines
-from cudnndiag.logs.reading import read_text
-from cudnndiag.logs.stamps import Cell, without_prefix
-from cudnndiag.rules.logged import report_of
+from cudnndiag.logs.lines import scanner
+from cudnndiag.logs.lines.stamps import Cell, without_prefix
+from cudnndiag.logs.stream import read_text
+from cudnndiag.logs.trace.other_engines import OtherEngines
+from cudnndiag.rules.texts.logged import report_of
 from tests.support import ROOT
 
 

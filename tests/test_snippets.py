@@ -14,22 +14,24 @@ import numpy as np
 import pytest
 
 from cudnndiag import attention, diagnose_log
-from cudnndiag.core.evidence import Attempt, Environment
-from cudnndiag.core.finding import Candidate
-from cudnndiag.core.registry import operation_named
 from cudnndiag.core.resources import parse_toml, table
+from cudnndiag.core.results.evidence import Attempt, Environment
+from cudnndiag.core.results.finding import Candidate
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.logs.hook_notes import Sighting, Site
 from cudnndiag.logs.observed import Misaligned
 from cudnndiag.ops.attention.operation import WAY_OUT
 from cudnndiag.ops.attention.rules import alignment, faults, frontend
-from cudnndiag.ops.attention.rules import changes as of_attention
+from cudnndiag.ops.attention.rules import candidates as of_attention
 from cudnndiag.ops.calls.call import Call
 from cudnndiag.ops.conv import replanning
-from cudnndiag.ops.conv.rules import algo, axis_order, dims, layout, speed
-from cudnndiag.ops.conv.rules import changes as of_conv
-from cudnndiag.rules import next_steps, own_tensors, pointers
-from cudnndiag.rules.candidates import completed
+from cudnndiag.ops.conv.rules import algo, alternatives, axis_order, dims, layout
+from cudnndiag.ops.conv.rules import candidates as of_conv
+from cudnndiag.ops.registry import operation_named
+from cudnndiag.rules.attempts import pointers
+from cudnndiag.rules.fixes import next_steps
+from cudnndiag.rules.fixes.candidates import completed
+from cudnndiag.rules.programs import own_tensors
 from tests.support import ROOT, conv_of
 
 torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
@@ -243,7 +245,7 @@ def layer_and_input(flags="--shape 5,4,9,9 --filter 6,4,3,3 --stride 2 --pad 1")
 @example
 def a_convolution_in_another_way():
     conv, layer, x = layer_and_input()
-    halves, wanted, lines = speed._16_bits(conv, "bf16").candidate, layer(x), []
+    halves, wanted, lines = alternatives._16_bits(conv, "bf16").candidate, layer(x), []
     for change, result in (
         (of_conv.with_dtype(conv, "f16"), lambda after: after["result"]),
         (of_conv.with_batch(conv, 2), lambda after: after["result"]),
@@ -273,7 +275,7 @@ def a_convolution_with_other_settings():
     ):
         conv = conv_of(flags)
         found = dims.impossible(conv) or list(dims.inferred_groups(conv))
-        change = found[0].candidates[0] if found else speed._more_channels(conv).candidate
+        change = found[0].candidates[0] if found else alternatives._more_channels(conv).candidate
         before = {"in_channels": conv.w[1] * conv.groups, "out_channels": conv.w[0], "groups": conv.groups}
         options = before | keywords(change.pytorch)
         options["in_channels"] = conv.x[1] if "groups" in change.pytorch else options["in_channels"]
@@ -293,13 +295,13 @@ def a_convolution_with_other_settings():
 def switches():
     conv, cudnn = conv_of("--shape 2,8,9,9 --deterministic"), torch.backends.cudnn
     used, faster = Attempt("graph", "ok", 1), Attempt("graph", "ok", 2, notes=("TENSOR_CORE",))
-    tuned = speed.tuning(conv, Candidate("", conv, ""), used, faster, None)
+    tuned = alternatives.tuning(conv, Candidate("", conv, ""), used, faster, None)
     backward = of_attention.with_other_backward(problem_and_tensors()[0])
     effects = {
         algo.relaxations(conv)[0].pytorch: lambda: not cudnn.deterministic,
         algo.relaxations(conv)[1].pytorch: lambda: cudnn.allow_tf32,
-        speed._undetermined_order(conv).candidate.pytorch: lambda: not cudnn.deterministic,
-        speed._tf32(conv).candidate.jax: lambda: jax.config.jax_default_matmul_precision == "tensorfloat32",
+        alternatives._undetermined_order(conv).candidate.pytorch: lambda: not cudnn.deterministic,
+        alternatives._tf32(conv).candidate.jax: lambda: jax.config.jax_default_matmul_precision == "tensorfloat32",
         tuned.pytorch: lambda: cudnn.benchmark and cudnn.allow_tf32,
         f"torch.backends.cudnn.benchmark = True; {replanning.fixes('', {'width': 8}, True)[1].pytorch}": (
             lambda: not cudnn.benchmark

@@ -10,8 +10,8 @@ import pytest
 
 import cudnndiag
 from cudnndiag import InputError, Settings, check, convolution, diagnose, diagnose_log
+from cudnndiag.core.results.timing import Timing, is_really_faster
 from cudnndiag.core.tensor import Tensor
-from cudnndiag.core.timing import Timing, is_really_faster
 from cudnndiag.worker.conversion import SOURCE, ConversionPlanner, Relayout
 from cudnndiag.worker.plan import Offer
 from cudnndiag.worker.stopwatch import Stopwatch
@@ -244,8 +244,8 @@ def test_a_suite_is_ranked_and_charted_by_time(gpu_with):
 def test_the_budget_goes_to_the_costliest_layer(gpu_with, monkeypatch):
     requests = gpu_with(by_batch)
     clock = type("Clock", (), {"monotonic": lambda: 100.0 * sum("survey_seconds" in each for each in requests)})
-    for module in ("speed", "faster"):
-        monkeypatch.setattr(f"cudnndiag.driver.{module}.time", clock)
+    for module in ("layers", "search"):
+        monkeypatch.setattr(f"cudnndiag.live.speed.{module}.time", clock)
     report = check(batches(2, 30, 8), speed=True, budget=50)
     assert [finding.saving_ms for finding in report.findings] == [29.5]
     assert "--budget" in report.notices[-1]
@@ -291,7 +291,7 @@ def test_a_failed_pass_is_not_timed(gpu_with):
 @pytest.mark.parametrize(("processes", "said"), [(None, False), (1, False), (2, True)])
 def test_another_process_on_the_gpu_is_mentioned(gpu_with, monkeypatch, processes, said):
     gpu_with(lambda problem: {1: 1.0})
-    monkeypatch.setattr("cudnndiag.driver.session.Worker.ask", lambda self, request: {"processes": processes})
+    monkeypatch.setattr("cudnndiag.live.session.Worker.ask", lambda self, request: {"processes": processes})
     assert any("using this GPU" in notice for notice in speed_of().notices) == said
 
 

@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from cudnndiag import Settings, attention, check, convolution, diagnose
-from cudnndiag.core.cards import cards
+from cudnndiag.core.gpus.cards import cards
+from cudnndiag.core.gpus.target import load_target, target_names
 from cudnndiag.core.resources import DATA, table
-from cudnndiag.core.target import load_target, target_names
 from tests.support import ROOT, codes, convs_of, report_of
 
 GIB = 1 << 30

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from cudnndiag import InputError, Settings, check, convolution, diagnose_log
-from cudnndiag.core.verdict import conclude
-from cudnndiag.driver import session
-from cudnndiag.driver.compare import side_by_side
+from cudnndiag.core.results.verdict import conclude
+from cudnndiag.live import session
+from cudnndiag.live.side_by_side import side_by_side
 from tests.support import codes, validated
 from tests.support.scripted import FACTS, RIGHT, WRONG, ran, script_worker
 from tests.test_log import execution

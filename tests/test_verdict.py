@@ -3,11 +3,11 @@
 import pytest
 
 from cudnndiag import Attempt, Case, Finding, Report, Settings, check, diagnose_log
-from cudnndiag.core.evidence import Check, Environment
-from cudnndiag.core.report import Basis
-from cudnndiag.core.verdict import conclude
-from cudnndiag.driver.attempts import attempt_of
-from cudnndiag.rules.diagnose import verdict_of
+from cudnndiag.core.results.evidence import Check, Environment
+from cudnndiag.core.results.report import Basis
+from cudnndiag.core.results.verdict import conclude
+from cudnndiag.live.attempts import attempt_of
+from cudnndiag.rules.attempts.diagnose import verdict_of
 from tests.support import DATA, conv_of
 from tests.test_log import execution, record
 

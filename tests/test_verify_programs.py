@@ -9,7 +9,7 @@ import pytest
 
 from cudnndiag import Settings
 from cudnndiag.commands.run import diagnose_watched
-from cudnndiag.core.report import no_progress
+from cudnndiag.core.results.report import no_progress
 from cudnndiag.watch.hook import HookSettings
 from cudnndiag.watch.watching import watch
 from tests.support import codes

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from cudnndiag.core.settings import Settings
-from cudnndiag.driver.examine import examine
-from cudnndiag.driver.session import Session
+from cudnndiag.live.examine import examine
+from cudnndiag.live.session import Session
 from tests.support import COMMAND, ENVIRONMENT, codes, conv_of, report_of
 
 LAYER = conv_of("--shape 2,8,9,9 --api graph")

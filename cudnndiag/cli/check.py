@@ -40,7 +40,7 @@ def command(suite: str | None, **flags: Any) -> int:
     """
     from cudnndiag import api
     from cudnndiag.commands.destinations import overwrites
-    from cudnndiag.core.files import append_whole
+    from cudnndiag.core.files.atomic import append_whole
     from cudnndiag.models.inputs import files_of, read_shapes
 
     # An input's name may hold "=", and sizes never do.

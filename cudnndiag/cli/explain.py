@@ -11,7 +11,7 @@ from cudnndiag.cli import output
 
 
 def _names() -> list[str]:
-    from cudnndiag.core.catalog import all_entries
+    from cudnndiag.core.results.catalog import all_entries
 
     return [entry.get("code") or entry["status"].removeprefix("CUDNN_STATUS_") for entry in all_entries()]
 
@@ -34,7 +34,8 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
       cudnndiag explain "unable to find an engine"
     """
     from cudnndiag.commands.explain import explanation_of
-    from cudnndiag.core import catalog, written
+    from cudnndiag.core.files import written
+    from cudnndiag.core.results import catalog
     from cudnndiag.render import explanations, lines
 
     output.check_destinations(flags, output=written.EXPLANATION)

@@ -29,7 +29,7 @@ def completer(choices: Callable[[], Iterable[str]]) -> Callable[[click.Context, 
 
 
 def _targets() -> list[str]:
-    from cudnndiag.core.target import target_names
+    from cudnndiag.core.gpus.target import target_names
 
     return target_names()
 

@@ -9,10 +9,10 @@ import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
-from cudnndiag.core.registry import WITH_COMMANDS, syntax_named
+from cudnndiag.ops.registry import WITH_COMMANDS, syntax_named
 
 if TYPE_CHECKING:
-    from cudnndiag.core.report import Report
+    from cudnndiag.core.results.report import Report
 
 _SYNTAXES = {name: syntax_named(name) for name in WITH_COMMANDS}
 # Where two operations have a flag of one name, the first one's help is shown.
@@ -27,7 +27,7 @@ def _write_suite(report: "Report", flags: shared.Flags) -> int:
     """Returns an exit code, which is 0 unless it cannot be written."""
     from cudnndiag.commands.destinations import overwrites
     from cudnndiag.commands.suites import suite_of_failures
-    from cudnndiag.core.suite import suite_text
+    from cudnndiag.ops.suite import suite_text
 
     layers = suite_of_failures(report)
     if not layers:
@@ -88,7 +88,7 @@ def command(suite: str | None, **flags: Any) -> int:
     """
     from cudnndiag.commands.hunt import hunt
     from cudnndiag.core.options import read_options
-    from cudnndiag.core.suite import load_suite
+    from cudnndiag.ops.suite import load_suite
 
     output.check_destinations(flags, [suite])
     options, settings = shared.described(flags, _OPTIONS), shared.one_setting(flags)

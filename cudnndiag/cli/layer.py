@@ -7,9 +7,9 @@ import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
-from cudnndiag.core import written
+from cudnndiag.core.files import written
 from cudnndiag.core.options import Syntax
-from cudnndiag.core.registry import syntax_named
+from cudnndiag.ops.registry import syntax_named
 
 _MINIMIZE_SECONDS = 45.0
 

@@ -9,7 +9,7 @@ from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
 
 if TYPE_CHECKING:
-    from cudnndiag.core.report import Report
+    from cudnndiag.core.results.report import Report
 
 emit_suite = click.option(
     "--emit-suite", type=click.Path(dir_okay=False), help="Write the layers as a suite for check."
@@ -19,7 +19,7 @@ emit_suite = click.option(
 def write_suite(report: "Report", path: str | None) -> int:
     """Returns an exit code, which is 0 unless it cannot be written."""
     from cudnndiag.commands.suites import suite_of_program
-    from cudnndiag.core.suite import suite_text
+    from cudnndiag.ops.suite import suite_text
 
     if path is None:
         return 0

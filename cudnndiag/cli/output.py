@@ -12,12 +12,12 @@ import click
 
 from cudnndiag.cli.exit_codes import BAD_USAGE, INTERRUPTED
 from cudnndiag.cli.flags import Flags, all_settings
-from cudnndiag.core import written
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.files import is_replaced, replacing
+from cudnndiag.core.files import written
+from cudnndiag.core.files.atomic import is_replaced, replacing
 
 if TYPE_CHECKING:
-    from cudnndiag.core.report import Progress, Report
+    from cudnndiag.core.results.report import Progress, Report
 
 _WRITTEN = {
     "output": written.REPORT,
@@ -90,7 +90,7 @@ def spare_new_files(flags: Flags) -> int:
 @contextmanager
 def _replacing_stale_report(path: str, flags: Flags) -> Iterator[None]:
     """Where a command ends without a report, CI must not read the one before it."""
-    from cudnndiag.core.report import Report
+    from cudnndiag.core.results.report import Report
 
     before = os.stat(path)
     try:
@@ -105,7 +105,7 @@ def _replacing_stale_report(path: str, flags: Flags) -> Iterator[None]:
 
 def guarded(make: Callable[["Progress"], "Report"]) -> "Report":
     from cudnndiag.commands.saving import UnsavedError
-    from cudnndiag.core.report import Report, tool_fault
+    from cudnndiag.core.results.report import Report, tool_fault
 
     try:
         with _progress_bar() as progress:
@@ -161,7 +161,7 @@ def write_beside(report: "Report", path: str, text: str) -> int:
 def _save_errata(report: "Report", path: str) -> int:
     import json
 
-    from cudnndiag.rules.fixes import errata_file
+    from cudnndiag.rules.fixes.offers import errata_file
 
     rules = errata_file(report)
     if rules is None:

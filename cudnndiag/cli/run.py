@@ -11,7 +11,7 @@ from cudnndiag.cli.exit_codes import BY_CTRL_C
 from cudnndiag.core.errors import InputError
 
 if TYPE_CHECKING:
-    from cudnndiag.driver.replay_case import Depth
+    from cudnndiag.live.replay.one_case import Depth
     from cudnndiag.watch.watching import Watched
 
 _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
@@ -23,7 +23,7 @@ class _NothingLoggedError(Exception):
 
 def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
     from cudnndiag.commands.saving import nothing_logged
-    from cudnndiag.core.files import is_replaced, replacing
+    from cudnndiag.core.files.atomic import is_replaced, replacing
     from cudnndiag.watch.hook import HookSettings
     from cudnndiag.watch.watching import watch
 
@@ -50,7 +50,7 @@ def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
 
 
 def _depth(flags: shared.Flags) -> "Depth | None":
-    from cudnndiag.driver.replay_case import Depth
+    from cudnndiag.live.replay.one_case import Depth
 
     if flags["no_replay"]:
         return None
@@ -96,8 +96,8 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     """
     from cudnndiag.commands.destinations import check_folder, inputs_of_program
     from cudnndiag.commands.run import diagnose_watched
-    from cudnndiag.core.timing import check_budget
-    from cudnndiag.driver.session import check_settings
+    from cudnndiag.core.results.timing import check_budget
+    from cudnndiag.live.session import check_settings
 
     output.check_destinations(flags, inputs_of_program(program))
     if flags["verify"] and flags["no_hooks"]:

@@ -4,20 +4,20 @@ import time
 from collections.abc import Sequence
 from operator import length_hint
 
-from cudnndiag.core.evidence import FAULTS, Case, counted
-from cudnndiag.core.finding import Finding, merged
-from cudnndiag.core.registry import WITH_COMMANDS, layer_named
-from cudnndiag.core.report import Progress, Report, worst
+from cudnndiag.core.results.evidence import FAULTS, Case, counted
+from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.report import Progress, Report, worst
+from cudnndiag.core.results.verdict import conclude, standing
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.suite import Layer
-from cudnndiag.core.verdict import conclude, standing
-from cudnndiag.driver.crew import crew, usual_jobs
-from cudnndiag.driver.examine import blamed, report_on
-from cudnndiag.driver.prover import Prover
-from cudnndiag.driver.session import Session
-from cudnndiag.rules.baseline import Baseline
-from cudnndiag.rules.diagnose import findings_of
-from cudnndiag.rules.fixes import offer_untested
+from cudnndiag.live.examine import blamed, report_on
+from cudnndiag.live.prover import Prover
+from cudnndiag.live.session import Session
+from cudnndiag.live.workers.pool import pool_of, usual_jobs
+from cudnndiag.ops.registry import WITH_COMMANDS, layer_named
+from cudnndiag.ops.suite import Layer
+from cudnndiag.rules.attempts.diagnose import findings_of
+from cudnndiag.rules.fixes.offers import offer_untested
+from cudnndiag.rules.upgrades.baseline import Baseline
 
 # Tracing and proving cost many times a run, and of a thousand failures the first ones tell the story.
 _MOST_INVESTIGATED = 20
@@ -102,7 +102,7 @@ def _run_all(
             results[row][column] = run.case(own, layers[row].problems[column], layers[row])
 
     try:
-        with crew(session, jobs) as workers:
+        with pool_of(session, jobs) as workers:
             workers.work(job, lambda: progress("checking", len(places) - length_hint(waiting), len(places)))
     except KeyboardInterrupt:
         return False

@@ -9,20 +9,20 @@ from cudnndiag.commands.check import run_suite
 from cudnndiag.commands.destinations import check_destination, inputs_of_settings
 from cudnndiag.commands.saving import UnsavedError, with_saved_log
 from cudnndiag.commands.suites import suite_of_program
-from cudnndiag.core import written
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.files import File, replacing
-from cudnndiag.core.report import Progress, Report
+from cudnndiag.core.files import written
+from cudnndiag.core.files.atomic import File, replacing
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.report import Progress, Report
+from cudnndiag.core.results.timing import check_budget
+from cudnndiag.core.results.verdict import conclude
 from cudnndiag.core.settings import Settings
-from cudnndiag.core.suite import Layer, Suite, suite_text
-from cudnndiag.core.timing import check_budget
-from cudnndiag.core.verdict import conclude
-from cudnndiag.driver.compare import comparisons, side_by_side
-from cudnndiag.driver.examine import each_in_turn
-from cudnndiag.driver.session import Session
-from cudnndiag.driver.speed import add_speed
-from cudnndiag.driver.upgrade import hold_to_baseline, time_side_by_side
-from cudnndiag.rules.baseline import Baseline
+from cudnndiag.live.examine import each_in_turn
+from cudnndiag.live.session import Session
+from cudnndiag.live.side_by_side import comparisons, side_by_side
+from cudnndiag.live.speed.across_versions import hold_to_baseline, time_side_by_side
+from cudnndiag.live.speed.layers import add_speed
+from cudnndiag.ops.suite import Layer, Suite, suite_text
+from cudnndiag.rules.upgrades.baseline import Baseline
 
 
 def check_suite(

@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import pairwise
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.file_kinds import LIBRARY, kind_of
-from cudnndiag.core.files import File, is_replaced
+from cudnndiag.core.files.atomic import File, is_replaced
+from cudnndiag.core.files.kinds import LIBRARY, kind_of
+from cudnndiag.core.files.written import Written
 from cudnndiag.core.settings import Settings
 from cudnndiag.core.words import shorten
-from cudnndiag.core.written import Written
 
 STANDARD_INPUT = "-"
 _SEPARATORS = re.compile(r"""[\s=,;:<>|&()'"@]+""")
@@ -80,7 +80,7 @@ def _files_of(name: str) -> Iterator[str | int]:
 def inputs_of_settings(several: Iterable[Settings]) -> Iterator[str]:
     import shutil
 
-    from cudnndiag.core.target import is_target_file
+    from cudnndiag.core.gpus.target import is_target_file
     from cudnndiag.install import locate
 
     for settings in several:

@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from cudnndiag.core.evidence import Case
-from cudnndiag.core.files import replacing
-from cudnndiag.core.finding import Finding, merged
-from cudnndiag.core.registry import WITH_COMMANDS, layer_named
-from cudnndiag.core.report import Report
+from cudnndiag.core.files.atomic import replacing
+from cudnndiag.core.results.evidence import Case
+from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.report import Report
+from cudnndiag.core.results.verdict import conclude
 from cudnndiag.core.settings import Settings, words_of
-from cudnndiag.core.verdict import conclude
 from cudnndiag.core.words import listing, plural
-from cudnndiag.driver.examine import report_on
-from cudnndiag.driver.installation import FOLLOW_ONS, Examination
-from cudnndiag.driver.library_loads import loader
-from cudnndiag.driver.session import Session
 from cudnndiag.install import elf, linker, locate
 from cudnndiag.install.survey import Survey
-from cudnndiag.rules import startup, surroundings
-from cudnndiag.rules.diagnose import findings_of
+from cudnndiag.live.checkup import FOLLOW_ONS, Examination
+from cudnndiag.live.examine import report_on
+from cudnndiag.live.session import Session
+from cudnndiag.live.workers.library_loads import loader
+from cudnndiag.ops.registry import WITH_COMMANDS, layer_named
+from cudnndiag.rules.attempts.diagnose import findings_of
+from cudnndiag.rules.installations import start_failures, surroundings
 
 _WHY = {
     "--cudnn": "it was named",
@@ -47,7 +47,7 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
             return (
                 surroundings.shadowing(examination.survey, others)
                 if examination.survey
-                else [startup.no_cudnn(session.python, session.environment)]
+                else [start_failures.no_cudnn(session.python, session.environment)]
             )
 
         def start() -> Iterable[Finding]:
@@ -56,7 +56,7 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
                 covered = covered or any(
                     each.code == failure.code == "unsupported-gpu" for each in examination.findings
                 )
-                failure.fixes = [fix for fix in failure.fixes if fix is not startup.RUN_DOCTOR]
+                failure.fixes = [fix for fix in failure.fixes if fix is not start_failures.RUN_DOCTOR]
                 return [] if covered else [failure]
             if session.on_gpu or settings.target:
                 return surroundings.little_memory(session.environment)

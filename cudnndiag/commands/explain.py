@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from cudnndiag.core.catalog import Entry, finding_entry, look_up, status_entry
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.finding import Finding
 from cudnndiag.core.resources import table
+from cudnndiag.core.results.catalog import Entry, finding_entry, look_up, status_entry
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import listing, shorten
 
 _LEAST_WORDS = 2
@@ -58,8 +58,8 @@ def _codes_with(part: str) -> Iterator[str]:
 
 def _as_read(text: str) -> Entry | None:
     """The entry for what `log` finds in the text, with that finding's own words."""
-    from cudnndiag.logs.reading import read_text
-    from cudnndiag.rules.logged import report_of
+    from cudnndiag.logs.stream import read_text
+    from cudnndiag.rules.texts.logged import report_of
 
     try:
         findings = report_of(read_text(text + "\n")).findings

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from itertools import count
 from threading import Lock
 
-from cudnndiag.core.evidence import FAULTS, Case
-from cudnndiag.core.finding import Finding, merged
-from cudnndiag.core.registry import WITH_COMMANDS, layer_named
-from cudnndiag.core.report import Progress, Report, no_progress
+from cudnndiag.core.results.evidence import FAULTS, Case
+from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.report import Progress, Report, no_progress
+from cudnndiag.core.results.verdict import conclude
 from cudnndiag.core.settings import Settings
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.verdict import conclude
 from cudnndiag.core.words import plural
-from cudnndiag.driver.crew import crew, usual_jobs
-from cudnndiag.driver.examine import blamed, report_on
-from cudnndiag.driver.minimize import Shrinker, add_result
-from cudnndiag.driver.prover import Prover
-from cudnndiag.driver.random_cases import draw
-from cudnndiag.driver.session import Session
-from cudnndiag.rules.diagnose import findings_of
-from cudnndiag.rules.numerics import kind_of
+from cudnndiag.live.examine import blamed, report_on
+from cudnndiag.live.prover import Prover
+from cudnndiag.live.random_cases import draw
+from cudnndiag.live.session import Session
+from cudnndiag.live.shrinking.shrinker import Shrinker, add_result
+from cudnndiag.live.workers.pool import pool_of, usual_jobs
+from cudnndiag.ops.registry import WITH_COMMANDS, layer_named
+from cudnndiag.rules.attempts.diagnose import findings_of
+from cudnndiag.rules.attempts.numerics import kind_of
 
 _SEARCH_SHARE = 0.7  # of the budget, once there is something to shrink in the rest
 _LEAST_SHRINK_SECONDS = 5.0
@@ -123,7 +123,7 @@ def hunt(
             return report
         size = jobs or usual_jobs(session)
         try:
-            with crew(session, size) as workers:
+            with pool_of(session, size) as workers:
                 workers.work(state.search, tick)
                 workers.work(lambda each: state.shrink(each, size), tick)
         except KeyboardInterrupt:

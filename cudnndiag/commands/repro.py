@@ -1,8 +1,8 @@
 """Chooses the case and the attempt that a program should show."""
 
-from cudnndiag.core.evidence import FAULTS
-from cudnndiag.core.registry import layer_named
-from cudnndiag.core.report import Report
+from cudnndiag.core.results.evidence import FAULTS
+from cudnndiag.core.results.report import Report
+from cudnndiag.ops.registry import layer_named
 from cudnndiag.render.environment import cudnn_and_gpu
 from cudnndiag.render.safe import safe_command, safe_line
 

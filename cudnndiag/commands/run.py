@@ -9,22 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.report import Progress, Report
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.report import Progress, Report
+from cudnndiag.core.results.verdict import conclude
 from cudnndiag.core.settings import Settings, words_of
-from cudnndiag.core.verdict import conclude
-from cudnndiag.driver.child import signal_name
-from cudnndiag.driver.examine import blamed
-from cudnndiag.driver.replay import failing, replay, replayable, verifiable
-from cudnndiag.driver.replay_case import Depth
-from cudnndiag.driver.session import Session
-from cudnndiag.driver.speed import add_speed
 from cudnndiag.install import locate, system
+from cudnndiag.live.examine import blamed
+from cudnndiag.live.replay.one_case import Depth
+from cudnndiag.live.replay.whole_log import failing, replay, replayable, verifiable
+from cudnndiag.live.session import Session
+from cudnndiag.live.speed.layers import add_speed
+from cudnndiag.live.workers.child import signal_name
 from cudnndiag.render.secrets import words_without_secrets
-from cudnndiag.rules.logged import report_of
-from cudnndiag.rules.next_steps import add_next_steps
-from cudnndiag.rules.own_tensors_verdict import conclude_verified
-from cudnndiag.rules.survival import add_unseen_deaths, forgive_messages
+from cudnndiag.rules.fixes.next_steps import add_next_steps
+from cudnndiag.rules.programs.coverage import conclude_verified
+from cudnndiag.rules.programs.exits import add_unseen_deaths, forgive_messages
+from cudnndiag.rules.texts.logged import report_of
 from cudnndiag.watch.mappings import mixed_installations
 from cudnndiag.watch.watching import Watched
 

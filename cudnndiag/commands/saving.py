@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Callable, Iterable
 
 from cudnndiag.commands.destinations import check_destination
-from cudnndiag.core import written
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.files import File, is_replaced, replacing
-from cudnndiag.core.report import Report
+from cudnndiag.core.files import written
+from cudnndiag.core.files.atomic import File, is_replaced, replacing
+from cudnndiag.core.results.report import Report
 
 
 class UnsavedError(InputError):
@@ -28,7 +28,7 @@ def with_saved_log(
     """`work` gets a temporary file to save the log in, if one is wanted."""
     if path is None:
         return work(None)
-    from cudnndiag.driver.scratch import scratch_folder
+    from cudnndiag.live.workers.scratch import scratch_folder
 
     check_destination("save_log", path, written.LOG, inputs, force)
     with scratch_folder() as folder:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from cudnndiag.core.command import layer_key
-from cudnndiag.core.evidence import Case, counted
-from cudnndiag.core.report import Report
+from cudnndiag.core.results.evidence import Case, counted
+from cudnndiag.core.results.report import Report
+from cudnndiag.core.results.where import Where, file_name, where_text
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.suite import Layer, Suite
-from cudnndiag.core.where import Where, file_name, where_text
+from cudnndiag.ops.command_lines import layer_key
+from cudnndiag.ops.suite import Layer, Suite
 
 
 def suite_of_program(report: Report) -> Suite:

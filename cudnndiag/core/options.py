@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from cudnndiag.core.cudnn.engine_names import KNOBS, knob_name, knob_number
 from cudnndiag.core.dtypes import DTYPES, dtype_named
-from cudnndiag.core.engines import KNOBS, knob_name, knob_number
 from cudnndiag.core.errors import InputError, did_you_mean
 from cudnndiag.core.subjects import Knobs, Problem
 from cudnndiag.core.tensor import Shape

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cudnndiag.core.registry import OPERATIONS
+from cudnndiag.ops.registry import OPERATIONS
 
 DATA = Path(__file__).parent.parent / "data"
 

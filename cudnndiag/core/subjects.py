@@ -11,7 +11,7 @@ _Self = TypeVar("_Self", bound="Problem")
 
 
 class Subject:
-    kind: ClassVar[str]  # the name of its operation in `core/registry.py`
+    kind: ClassVar[str]  # the name of its operation in `ops/registry.py`
     pass_: str | None
     has_alternatives: ClassVar[bool] = True  # programs try several ways to run it, and expect refusals
 

@@ -7,10 +7,10 @@ from collections import Counter
 from typing import Any
 
 from . import references
-from .keeping import keep
 from .notes import Notes
 from .places import Place
 from .references import Comparison
+from .saved_tensors import keep
 from .scaling import Scaling
 from .sites import Call
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cudnndiag.core.status import version_text
+from cudnndiag.core.cudnn.status import version_text
 from cudnndiag.install import elf, linker, locate, wheels
 from cudnndiag.install.survey import Survey
 

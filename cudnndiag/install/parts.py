@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from cudnndiag.core.status import version_tuple
+from cudnndiag.core.cudnn.status import version_tuple
 from cudnndiag.install import elf, linker, locate
 from cudnndiag.install.locate import Copy, Interpreter
 

@@ -4,9 +4,9 @@ import os
 import shlex
 from pathlib import Path
 
-from cudnndiag.core.finding import Fix
+from cudnndiag.core.results.finding import Fix
 from cudnndiag.core.words import shell_path
-from cudnndiag.install import commands, linker, locate, wheels
+from cudnndiag.install import linker, locate, package_managers, wheels
 from cudnndiag.install.linker import SEARCH_VARIABLE
 from cudnndiag.install.locate import Interpreter
 from cudnndiag.install.survey import Survey
@@ -20,16 +20,18 @@ def reinstall(survey: Survey, cuda: int | None) -> Fix:
     """The same cuDNN again, by whatever installed it."""
     folder, summary = survey.copy.folder, "reinstall cuDNN"
     if len(survey.wheels) == 1:
-        return Fix(summary, commands.pip_install(survey.python, survey.site, [survey.wheels[0].requirement]))
+        return Fix(summary, package_managers.pip_install(survey.python, survey.site, [survey.wheels[0].requirement]))
     if survey.wheels:
         return keep_one_wheel(survey, cuda)
     if survey.site and cuda and survey.version:
         wanted = f"nvidia-cudnn-cu{cuda}=={survey.version}.*"
-        return Fix(summary, commands.pip_install(survey.python, survey.site, [wanted]))
+        return Fix(summary, package_managers.pip_install(survey.python, survey.site, [wanted]))
     if folder.parts[-2:] == ("torch", "lib"):
         return Fix("reinstall PyTorch, whose wheel holds this cuDNN")
     library = survey.copy.library
-    command = commands.conda_reinstall(folder.parent, library.name) or commands.system_reinstall(library.resolve())
+    command = package_managers.conda_reinstall(folder.parent, library.name) or package_managers.system_reinstall(
+        library.resolve()
+    )
     return Fix(summary, command) if command else Fix(f"put a whole cuDNN in {folder}, or use NVIDIA's wheel instead")
 
 
@@ -84,13 +86,13 @@ def companion(survey: Survey, kind: str, name: str, file: Path | None, cuda: int
     """For cuBLASLt or NVRTC. `file` is the damaged one, if there is any."""
     summary, site = f"install {name}", (file and wheels.site_of(file)) or survey.site
     if site is None:
-        command = commands.conda_reinstall(survey.copy.folder.parent, name)
+        command = package_managers.conda_reinstall(survey.copy.folder.parent, name)
         if command is None and file and file.is_absolute():
-            command = commands.system_reinstall(file.resolve())
+            command = package_managers.system_reinstall(file.resolve())
         return Fix(summary, command) if command else Fix(f"{summary} from CUDA {cuda}, in the way that cuDNN was")
     present = wheels.installed(site, _companion_name(kind, cuda))
     wanted = present[0].requirement if present else _companion_requirement(kind, cuda, survey.python)
-    return Fix(summary, commands.pip_install(survey.python, site, [wanted]))
+    return Fix(summary, package_managers.pip_install(survey.python, site, [wanted]))
 
 
 def without_folder(folder: Path, variable: str = SEARCH_VARIABLE) -> Fix:
@@ -152,7 +154,7 @@ def _install_cudnn(python: Interpreter, site: Path | None, wanted: str, cuda: in
         for kind in _COMPANIONS
         if not any(wheels.installed(folder, _companion_name(kind, cuda)) for folder in folders)
     ]
-    return commands.pip_install(python, site, [wanted, *lacking], wheels.cudnn_wheels(site) if site else [])
+    return package_managers.pip_install(python, site, [wanted, *lacking], wheels.cudnn_wheels(site) if site else [])
 
 
 def _companion_name(kind: str, cuda: int) -> str:

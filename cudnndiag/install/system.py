@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from cudnndiag.core.evidence import Environment
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.install.locate import files_in
 
 _DRIVER_FILES = (Path("/proc/driver/nvidia/version"), Path("/sys/module/nvidia/version"))

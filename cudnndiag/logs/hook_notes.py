@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cudnndiag.core.registry import operation_named
+from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Subject
-from cudnndiag.core.where import Where
+from cudnndiag.ops.registry import operation_named
 
 
 @dataclass

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.evidence import Attempt, Environment
-from cudnndiag.core.registry import operation_of
 from cudnndiag.core.resources import table
+from cudnndiag.core.results.evidence import Attempt, Environment
+from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
-from cudnndiag.core.where import Where
 from cudnndiag.logs.hook_notes import Hooked
-from cudnndiag.logs.limits import MOST_FAILURES, MOST_OPERATIONS
-from cudnndiag.logs.planning import Planning
+from cudnndiag.logs.input.limits import MOST_FAILURES, MOST_OPERATIONS
+from cudnndiag.logs.trace.planning import Planning
+from cudnndiag.ops.registry import operation_of
 
 _MOST_GAPS = 20
 _MOST_PLACES = 64  # of one failure or message

@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from cudnndiag.core.registry import OPERATIONS, part_of
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
 from cudnndiag.logs.observed import Described, Misaligned, Observed
-from cudnndiag.logs.records import Record
+from cudnndiag.logs.trace.records import Record
+from cudnndiag.ops.registry import OPERATIONS, part_of
 
 Span = tuple[int, int]
 # It tells `observed` what it finds in a text, and gives the spans that it has dealt with. Later ones do not see those,

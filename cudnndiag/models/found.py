@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from cudnndiag.core.command import layer_key
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.finding import Finding, merged
-from cudnndiag.core.registry import syntax_named
+from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.where import Where, where_text
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.suite import Layer, Suite
-from cudnndiag.core.where import Where, where_text
+from cudnndiag.ops.command_lines import layer_key
+from cudnndiag.ops.registry import syntax_named
+from cudnndiag.ops.suite import Layer, Suite
 
 
 @dataclass

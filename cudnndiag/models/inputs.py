@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import Any
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.evidence import Environment
 from cudnndiag.core.options import INT32_MAX, WantedError, whole_numbers
-from cudnndiag.core.suite import Suite
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import shorten
+from cudnndiag.ops.suite import Suite
 
 
 def is_onnx(path: str) -> bool:

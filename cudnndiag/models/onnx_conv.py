@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx
 
-from cudnndiag.core.finding import Finding
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import commas, plural
 from cudnndiag.models.onnx_inference import OWN_DOMAINS
 from cudnndiag.models.onnx_sizes import Value

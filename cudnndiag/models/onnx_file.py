@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.file_kinds import ONNX, SUITE, kind_of, refuse_other_kind
+from cudnndiag.core.files.kinds import ONNX, SUITE, kind_of, refuse_other_kind
 
 LARGEST_KEPT = 4096  # bytes; what sizes are computed from is far smaller
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}

@@ -8,8 +8,7 @@ import onnx
 import onnx.inliner
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.suite import Suite
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import listing, shorten
 from cudnndiag.models.found import Found
@@ -17,6 +16,7 @@ from cudnndiag.models.onnx_conv import Convolution, is_convolution, lacks_sizes
 from cudnndiag.models.onnx_file import graphs_in, read_model
 from cudnndiag.models.onnx_sizes import Inputs, Value
 from cudnndiag.models.onnx_walk import Visit, visits
+from cudnndiag.ops.suite import Suite
 
 # Runtimes keep adding variants of these, so a part of the name counts. An EPContext holds a compiled graph.
 _LAYER = re.compile(r"(?i:conv(?!er[stg])|attention|attn|sdpa|lstm)|GRU|Gru|RNN|Rnn|EPContext")

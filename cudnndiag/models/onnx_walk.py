@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import helper
 
-from cudnndiag.core.where import Where
+from cudnndiag.core.results.where import Where
 from cudnndiag.core.words import shorten
 from cudnndiag.models.onnx_file import graphs_in, subgraphs
 from cudnndiag.models.onnx_inference import OWN_DOMAINS, Inference, InvalidNodeError, only_element, stored_value

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._prims_common import suggest_memory_format
 
+from cudnndiag.core.cudnn.status import version_tuple
 from cudnndiag.core.dtypes import dtype_named
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.registry import layer_named
-from cudnndiag.core.status import version_tuple
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.tensor import Shape, Tensor
+from cudnndiag.ops.registry import layer_named
 
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from cudnndiag.core.cudnn.status import version_tuple
 from cudnndiag.core.dtypes import FIRST_WITH_BF16
-from cudnndiag.core.evidence import Environment
 from cudnndiag.core.options import INT32_MAX
-from cudnndiag.core.registry import layer_named, syntax_named
-from cudnndiag.core.status import version_tuple
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.models import torch_calls
+from cudnndiag.ops.registry import layer_named, syntax_named
 
 
 def _release(environment: Environment) -> tuple[int, ...]:

@@ -18,13 +18,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.suite import Suite
-from cudnndiag.core.where import Where
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.where import Where
 from cudnndiag.core.words import shorten
 from cudnndiag.models import torch_calls, torch_choice
 from cudnndiag.models.found import Found
 from cudnndiag.models.torch_state import Maker, fake_maker, real_copy, standing_in
+from cudnndiag.ops.suite import Suite
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen", "<eval_with_key>")

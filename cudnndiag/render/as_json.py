@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from cudnndiag import __version__
-from cudnndiag.core.evidence import Attempt, Case
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.registry import OPERATIONS, operation_of
-from cudnndiag.core.report import SCHEMA_VERSION, Report
-from cudnndiag.render import changes
+from cudnndiag.core.results.evidence import Attempt, Case
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.report import SCHEMA_VERSION, Report
+from cudnndiag.ops.registry import OPERATIONS, operation_of
+from cudnndiag.render import comparison
 from cudnndiag.render.safe import keeping_case_names, safe, safe_command
 
 
@@ -28,7 +28,7 @@ def to_dict(report: Report) -> dict[str, Any]:
         "notices": report.notices,
         "command": report.command,
         "interrupted": report.interrupted,
-        "comparisons": [changes.to_json(comparison) for comparison in report.comparisons],
+        "comparisons": list(map(comparison.to_json, report.comparisons)),
         "environment": asdict(report.environment),
         "other_environments": [asdict(environment) for environment in report.other_environments],
         **{each.key: [_case(case) for case in report.of(each.key)] for each in OPERATIONS.values()},

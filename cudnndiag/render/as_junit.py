@@ -2,9 +2,9 @@
 
 from xml.etree import ElementTree
 
-from cudnndiag.core.evidence import Case
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.report import Report
+from cudnndiag.core.results.evidence import Case
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.report import Report
 from cudnndiag.render import text_findings
 from cudnndiag.render.cases import layer_line, pass_name
 from cudnndiag.render.lines import Line, plain

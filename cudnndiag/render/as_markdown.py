@@ -5,18 +5,18 @@ import textwrap
 from collections.abc import Iterator
 
 from cudnndiag import __version__
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.registry import operation_of
-from cudnndiag.core.report import Report
-from cudnndiag.core.where import where_text
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.report import Report
+from cudnndiag.core.results.where import where_text
 from cudnndiag.core.words import listing, plural, shorten
+from cudnndiag.ops.registry import operation_of
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, pass_line, pass_name, shown_layers
-from cudnndiag.render.changes import described
+from cudnndiag.render.comparison import described
 from cudnndiag.render.environment import environment_rows, loaded_files
 from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.safe import keeping_case_names, safe, safe_command, safe_line
-from cudnndiag.render.speed import chart
 from cudnndiag.render.tables import Rows, attempt_rows, section_rows
+from cudnndiag.render.time_chart import chart
 
 MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
 _MOST_LAYERS = 40

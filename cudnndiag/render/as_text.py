@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.report import Aside, Report
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.report import Aside, Report
 from cudnndiag.core.words import listing, plural
 from cudnndiag.render import text_cases, text_findings
 from cudnndiag.render.cases import layer_line, outline
-from cudnndiag.render.changes import change_lines
+from cudnndiag.render.comparison import change_lines
 from cudnndiag.render.environment import environments_in_brief, environments_in_full
 from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED
 from cudnndiag.render.lines import STYLES, Line, height, plain, table
 from cudnndiag.render.safe import keeping_case_names
-from cudnndiag.render.speed import chart_lines
 from cudnndiag.render.tables import section_rows
+from cudnndiag.render.time_chart import chart_lines
 
 _FIRST_SCREEN = 15  # lines, which hold the cause, the place and the best fix
 _MOST_FINDINGS = 20

@@ -1,13 +1,13 @@
 """The words for a case, and the choice of cases to show, which every format shares."""
 
-from cudnndiag.core.command import command_of, layer_key
-from cudnndiag.core.evidence import Attempt, Case
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.registry import operation_of
-from cudnndiag.core.report import Report
+from cudnndiag.core.results.evidence import Attempt, Case
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.report import Report
+from cudnndiag.core.results.where import Where, where_text
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.where import Where, where_text
 from cudnndiag.core.words import plural, shorten
+from cudnndiag.ops.command_lines import command_of, layer_key
+from cudnndiag.ops.registry import operation_of
 
 _OUTCOMES = {"predicted": "predicted to run", "wrong": "WRONG", "crashed": "CRASHED", "timeout": "TIMED OUT"}
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.report import Report
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.report import Report
 from cudnndiag.render.cases import is_replay
 
 

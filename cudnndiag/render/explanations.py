@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.core.catalog import Entry
-from cudnndiag.core.status import PREFIX
+from cudnndiag.core.cudnn.status import PREFIX
+from cudnndiag.core.results.catalog import Entry
 from cudnndiag.render.lines import Line
 
 _PAGE = """# Findings and statuses

@@ -1,7 +1,7 @@
 """The words for a finding and its fixes, which every format shares."""
 
-from cudnndiag.core.evidence import ENGINE_SEARCH
-from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.results.evidence import ENGINE_SEARCH
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.words import listing, shorten
 
 INTERRUPTED = "This was interrupted, so the report covers only what was done until then."

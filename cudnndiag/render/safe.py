@@ -11,7 +11,7 @@ from cudnndiag.render.names import command_without_names, without_names
 from cudnndiag.render.secrets import without_secrets
 
 if TYPE_CHECKING:
-    from cudnndiag.core.report import Report
+    from cudnndiag.core.results.report import Report
 
 _case_names: ContextVar[re.Pattern[str] | None] = ContextVar("case_names", default=None)
 # Control characters, the bidirectional overrides, and what XML and UTF-8 cannot hold.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from cudnndiag.core.evidence import Attempt, Case
-from cudnndiag.core.status import PREFIX
+from cudnndiag.core.cudnn.status import PREFIX
+from cudnndiag.core.results.evidence import Attempt, Case
 from cudnndiag.core.words import shorten, size
 from cudnndiag.render.cases import outcome_word
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.core.evidence import Case
-from cudnndiag.core.report import Report
+from cudnndiag.core.results.evidence import Case
+from cudnndiag.core.results.report import Report
 from cudnndiag.core.words import plural
 from cudnndiag.render.cases import (
     commands,

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cudnndiag.core.evidence import Case
-from cudnndiag.core.finding import Finding, Fix
-from cudnndiag.core.report import Report
-from cudnndiag.core.where import where_text
+from cudnndiag.core.results.evidence import Case
+from cudnndiag.core.results.finding import Finding, Fix
+from cudnndiag.core.results.report import Report
+from cudnndiag.core.results.where import where_text
 from cudnndiag.core.words import plural, shorten
 from cudnndiag.render.cases import commands, concerned, layer_line, layers, outline, pass_name
 from cudnndiag.render.findings import evidence_line, fix_notes, fix_title, headline

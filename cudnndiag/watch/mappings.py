@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from cudnndiag.core.finding import Finding
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import listing
 from cudnndiag.install import elf, wheels
 from cudnndiag.install.mapped import mapped_libraries

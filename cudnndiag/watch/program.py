@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.driver.scratch import unusable
+from cudnndiag.live.workers.scratch import unusable
 from cudnndiag.watch import tee
 
 _NO_PROGRAM = (errno.EACCES, errno.ENOEXEC)

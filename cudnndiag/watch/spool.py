@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.driver.scratch import write_error
+from cudnndiag.live.workers.scratch import write_error
+from cudnndiag.logs.input.source import CHUNK, Decoder
 from cudnndiag.logs.observed import Observed
-from cudnndiag.logs.reading import Stream
-from cudnndiag.logs.source import CHUNK, Decoder
+from cudnndiag.logs.stream import Stream
 
 MOST_BACKLOG = 128 << 20  # for each file
 _RELEASE_STEP = 4 << 20

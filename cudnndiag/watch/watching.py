@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cudnndiag.core.words import listing
-from cudnndiag.driver.child import logging_variables
-from cudnndiag.driver.scratch import scratch_folder, unusable, write_error
 from cudnndiag.install import locate
+from cudnndiag.live.workers.child import logging_variables
+from cudnndiag.live.workers.scratch import scratch_folder, unusable, write_error
 from cudnndiag.logs.observed import Observed
-from cudnndiag.rules.survival import Processes
+from cudnndiag.rules.programs.exits import Processes
 from cudnndiag.watch.hook import HookSettings, collect_notes, install_hook
 from cudnndiag.watch.left_behind import still_logging
 from cudnndiag.watch.mappings import Mappings

@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from cudnndiag.core.messages import Event
+from cudnndiag.core.protocol import Event
 
 
 class Channel:

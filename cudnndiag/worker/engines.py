@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from ctypes import c_void_p
 from functools import partial
 
+from cudnndiag.core.cudnn.engine_names import knob_name, knob_number
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.engines import knob_name, knob_number
 from cudnndiag.core.subjects import Knobs, Problem
 from cudnndiag.worker.backend import Backend, Values, descriptors, int64s
 from cudnndiag.worker.constants import Attr, Behavior, Data, Heuristics, Kind, Note, Pointwise, Type, constant

@@ -5,10 +5,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 
-from cudnndiag.core.evidence import ENGINE_SEARCH, Shortage
-from cudnndiag.core.messages import CONVERSION, Event, Measured, RawOutcome, Run
-from cudnndiag.core.registry import part_of
-from cudnndiag.core.status import SUCCESS, is_kind
+from cudnndiag.core.cudnn.status import SUCCESS, is_kind
+from cudnndiag.core.protocol import CONVERSION, Event, Measured, RawOutcome, Run
+from cudnndiag.core.results.evidence import ENGINE_SEARCH, Shortage
+from cudnndiag.ops.registry import part_of
 from cudnndiag.worker import conversion
 from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.launches import Device, DeviceError, OutOfMemoryError

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cudnndiag.core.status import status_name
+from cudnndiag.core.cudnn.status import status_name
 
 
 class RefusalError(Exception):

@@ -8,7 +8,7 @@ import traceback
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from cudnndiag.core.messages import Facts, Question, Run
+from cudnndiag.core.protocol import Facts, Question, Run
 from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.channel import Channel

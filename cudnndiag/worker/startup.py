@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from cudnndiag.core.messages import Event, Facts, Stage, Start, StartFailure
-from cudnndiag.core.status import version_text
+from cudnndiag.core.cudnn.status import version_text
+from cudnndiag.core.protocol import Event, Facts, Stage, Start, StartFailure
 from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend

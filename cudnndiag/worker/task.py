@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
-from cudnndiag.core.evidence import Check
+from cudnndiag.core.results.evidence import Check
 from cudnndiag.core.subjects import Problem
 from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.conversion import Relayout

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cudnndiag import diagnose
-from cudnndiag.core.evidence import FAULTS
+from cudnndiag.core.results.evidence import FAULTS
 from tests.support import codes, conv_of, convs_of, report_of, run
 from tests.support.c_programs import compiled
 from tests.test_gpu_runs import BAD_GRADIENT

@@ -3,8 +3,8 @@
 import pytest
 
 from cudnndiag import attention, convolution, diagnose
-from cudnndiag.driver.session import Session
-from cudnndiag.driver.timing import sharing_notices, survey, time_conversion, time_in_turns
+from cudnndiag.live.session import Session
+from cudnndiag.live.speed.measure import sharing_notices, survey, time_conversion, time_in_turns
 from tests.support import convs_of
 
 pytestmark = pytest.mark.gpu

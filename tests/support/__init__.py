@@ -13,7 +13,7 @@ import pytest
 
 from cudnndiag.cli.flags import described
 from cudnndiag.cli.main import cli
-from cudnndiag.core.registry import syntax_named
+from cudnndiag.ops.registry import syntax_named
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"

@@ -5,8 +5,8 @@ import textwrap
 
 from cudnndiag import Settings
 from cudnndiag.commands.run import diagnose_watched
-from cudnndiag.core.report import no_progress
-from cudnndiag.driver.replay_case import Depth
+from cudnndiag.core.results.report import no_progress
+from cudnndiag.live.replay.one_case import Depth
 from cudnndiag.watch.hook import HookSettings
 from cudnndiag.watch.watching import watch
 

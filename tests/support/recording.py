@@ -13,13 +13,13 @@ import sys
 import uuid
 from pathlib import Path
 
-from cudnndiag.driver.worker import Worker
+from cudnndiag.live.workers.connection import Worker
 from tests.support import DATA, ROOT
 
 RECORDING = DATA / "gpu-runs.json.xz"
 CODE = "the worker's code"
 PACKAGE = ROOT / "cudnndiag"
-SHARED_WITH_THE_CHILD = ("cudnndiag.core.dtypes", "cudnndiag.core.tensor", "cudnndiag.core.engines")
+SHARED_WITH_THE_CHILD = ("cudnndiag.core.dtypes", "cudnndiag.core.tensor", "cudnndiag.core.cudnn.engine_names")
 
 
 def key(settings, question):
@@ -53,7 +53,9 @@ def files_of_worker():
     waiting = [file for file in files if file.suffix == ".py"]
     while waiting:
         for node in ast.walk(ast.parse(waiting.pop().read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith(("cudnndiag.ops", *SHARED_WITH_THE_CHILD)):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith(
+                ("cudnndiag.ops", "cudnndiag.graph", *SHARED_WITH_THE_CHILD)
+            ):
                 modules = [node.module, *(f"{node.module}.{each.name}" for each in node.names)]
                 new = {file for name in modules if (file := ROOT / f"{name.replace('.', '/')}.py").exists()} - files
                 files |= new

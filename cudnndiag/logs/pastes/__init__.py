@@ -2,12 +2,12 @@
 
 import re
 
+from cudnndiag.logs.lines.ranks import Ranks
+from cudnndiag.logs.lines.signs import has_cudnn_sign, has_sign
 from cudnndiag.logs.loader import loader_statement
 from cudnndiag.logs.observed import Observed, nowhere
 from cudnndiag.logs.pastes import alarms, losses, system
-from cudnndiag.logs.ranks import Ranks
 from cudnndiag.logs.reader import readers
-from cudnndiag.logs.signs import has_cudnn_sign, has_sign
 
 _BATCH = 1 << 18
 _MOST_HELD = 1 << 19  # reading this much takes about a second, in which `run` cannot end

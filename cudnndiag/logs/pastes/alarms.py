@@ -2,7 +2,7 @@
 
 import re
 
-from cudnndiag.core.where import with_short_paths
+from cudnndiag.core.results.where import with_short_paths
 from cudnndiag.logs.observed import Alarm, AlarmKind, Observed
 
 _DEATH = (

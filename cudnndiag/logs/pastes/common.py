@@ -2,11 +2,11 @@
 
 import re
 
-from cudnndiag.core.engines import knob_name
-from cudnndiag.core.evidence import Attempt, Outcome
-from cudnndiag.core.status import PREFIX, STATUS_NAMES, SUCCESS, is_kind, status_name
+from cudnndiag.core.cudnn.engine_names import knob_name
+from cudnndiag.core.cudnn.status import PREFIX, STATUS_NAMES, SUCCESS, is_kind, status_name
+from cudnndiag.core.results.evidence import Attempt, Outcome
+from cudnndiag.core.results.where import with_short_paths
 from cudnndiag.core.subjects import Knobs
-from cudnndiag.core.where import with_short_paths
 from cudnndiag.core.words import shorten
 from cudnndiag.logs.observed import Described, Failure, Observed
 from cudnndiag.logs.reader import Span

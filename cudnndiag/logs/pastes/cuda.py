@@ -2,7 +2,7 @@
 
 import re
 
-from cudnndiag.logs.limits import MOST_FAILURES
+from cudnndiag.logs.input.limits import MOST_FAILURES
 from cudnndiag.logs.observed import KernelFault, Observed, add_places
 from cudnndiag.logs.pastes.common import pattern
 from cudnndiag.logs.reader import Span

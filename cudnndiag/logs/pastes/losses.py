@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from cudnndiag.core.where import with_short_paths
+from cudnndiag.core.results.where import with_short_paths
+from cudnndiag.logs.lines.signs import has_nan
 from cudnndiag.logs.observed import Observed
-from cudnndiag.logs.signs import has_nan
 
 _UP_TO_ITS_VALUE = (
     r"(?:[_/.-](?!scal|weight|thres|limit|max|min|best|clip|cap)[a-z\d]{1,30}){0,5}"

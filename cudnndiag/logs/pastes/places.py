@@ -4,9 +4,9 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable
 
-from cudnndiag.core.where import Where
+from cudnndiag.core.results.where import Where
+from cudnndiag.logs.lines.ranks import Ranks
 from cudnndiag.logs.pastes.frames import is_users, users_frame
-from cudnndiag.logs.ranks import Ranks
 from cudnndiag.logs.reader import Span
 
 _XLA_NAME = re.compile(r'metadata=\{[^}]{0,200}?op_name=\\?"([^"\[\\]{1,500})')

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from cudnndiag.core.reasons import frames
+from cudnndiag.core.cudnn.reasons import frames
 from cudnndiag.logs.observed import Described, Failure, Observed, add_places
 from cudnndiag.logs.pastes.common import around, report_failure, statuses_in
 from cudnndiag.logs.reader import Mention, Span, subject_near

@@ -2,7 +2,7 @@
 
 import re
 
-from cudnndiag.core.evidence import Environment
+from cudnndiag.core.results.evidence import Environment
 
 _NAMES = {
     "pytorch": "PyTorch",

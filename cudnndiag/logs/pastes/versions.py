@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.core.status import version_text
+from cudnndiag.core.cudnn.status import version_text
 from cudnndiag.logs.observed import Observed
 from cudnndiag.logs.pastes.common import pattern
 from cudnndiag.logs.reader import Span

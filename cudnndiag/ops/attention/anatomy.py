@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cudnndiag.core.tensor import Shape
-from cudnndiag.ops.attention.sheet import swapped
-from cudnndiag.ops.graph.graph import Graph, GraphTensor, Node
+from cudnndiag.graph.builder import swapped
+from cudnndiag.graph.graph import Graph, GraphTensor, Node
 
 RESULT_PORTS = ("Y", "matC", "O", "stats", "dQDesc", "dKDesc", "dVDesc")
 SINGLE_NODES = {

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.tensor import Shape, Tensor
-from cudnndiag.ops.graph.graph import Graph
+from cudnndiag.graph.graph import Graph
 
 PASSES = ("fwd", "bwd")
 PASS_NAMES = {"fwd": "forward pass", "bwd": "backward pass"}

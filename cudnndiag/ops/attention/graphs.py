@@ -5,9 +5,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudnndiag.graph.builder import Sheet, swapped
+from cudnndiag.graph.graph import Graph
 from cudnndiag.ops.attention.attention import Attention
-from cudnndiag.ops.attention.sheet import Sheet, swapped
-from cudnndiag.ops.graph.graph import Graph
 
 _FIRST_WITH_INFINITY = 91000
 _FIRST_WITH_ONE_NODE = 91301

@@ -5,14 +5,12 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
+from cudnndiag.core.cudnn.status import version_tuple
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.evidence import Attempt, Case, Environment, Shortage
-from cudnndiag.core.finding import Alternative, Candidate, Finding, Fix
-from cudnndiag.core.operation import InputSizes, LayerOperation, Size
 from cudnndiag.core.resources import data_of
-from cudnndiag.core.status import version_tuple
+from cudnndiag.core.results.evidence import Attempt, Case, Environment, Shortage
+from cudnndiag.core.results.finding import Alternative, Candidate, Finding, Fix
 from cudnndiag.core.subjects import Problem, Subject
-from cudnndiag.core.suite import Layer, load_suite
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.core.words import listing, size
 from cudnndiag.ops.attention import simplify, wording
@@ -20,16 +18,18 @@ from cudnndiag.ops.attention.attention import PASS_NAMES, PASSES, Attention, Ske
 from cudnndiag.ops.attention.command import describe
 from cudnndiag.ops.attention.rules import (
     alignment,
-    changes,
+    alternatives,
+    candidates,
     faults,
     frameworks,
     frontend,
     known_faults,
     pytorch,
     reasons,
-    speed,
 )
-from cudnndiag.rules.alloc import largest_batch
+from cudnndiag.ops.interface import InputSizes, LayerOperation, Size
+from cudnndiag.ops.suite import Layer, load_suite
+from cudnndiag.rules.attempts.alloc import largest_batch
 
 WAY_OUT = Fix(
     "keep the framework from using cuDNN's attention",
@@ -128,7 +128,7 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
         )
 
     def variations(self, problem: Attention) -> list[Candidate]:
-        return changes.variations(problem)
+        return candidates.variations(problem)
 
     def answer_unasked(self, problem: Attention, api: str, environment: Environment, on_gpu: bool) -> Attempt | None:
         """cuDNN checks little, so what the frontend refuses runs only if a log or a pinned engine asks for it."""
@@ -191,15 +191,15 @@ class AttentionOperation(LayerOperation[Attention | Sketch, Attention]):
     def out_of_memory(self, problem: Attention, finding: Finding, available: int) -> None:
         finding.details.append(", ".join(f"{name} {size(tensor.bytes)}" for name, tensor in problem.tensors.items()))
         if batch := largest_batch(finding, available, problem.batch, problem.bytes):
-            finding.candidates.append(changes.with_batch(problem, batch))
+            finding.candidates.append(candidates.with_batch(problem, batch))
 
     def scaled_down(self, problem: Attention, share: float) -> list[Candidate]:
         batch = int(problem.batch * share)
-        candidates = [changes.with_batch(problem, batch)] if batch else []
-        return candidates + ([changes.with_other_backward(problem)] if problem.deterministic else [])
+        smaller = [candidates.with_batch(problem, batch)] if batch else []
+        return smaller + ([candidates.with_other_backward(problem)] if problem.deterministic else [])
 
     def alternatives(self, problem: Attention, environment: Environment) -> list[Alternative]:
-        return speed.alternatives(problem)
+        return alternatives.alternatives(problem)
 
     def elements(self, problem: Attention) -> int:
         return simplify.elements(problem)

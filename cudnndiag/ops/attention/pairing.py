@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from cudnndiag.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.ops.attention.anatomy import makers
 from cudnndiag.ops.attention.graphs import Wired
-from cudnndiag.ops.graph.graph import Graph, GraphTensor, Node
 
 # These change the rounding, or what is stored in the padding, and not the result.
 _IMMATERIAL = ("mathPrec", "isDeterministic", "paddingValue", "paddingDataType", "bernoulli_dist_probability")

@@ -5,7 +5,7 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from cudnndiag.core.evidence import Environment
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.ops.attention.attention import LAYOUTS, MASKS, PASSES, Attention
 from cudnndiag.ops.attention.command import describe
 from cudnndiag.ops.attention.rules import frontend

@@ -1,10 +1,10 @@
 """Finds attentions in cuDNN's log and in error text."""
 
 from cudnndiag.core.subjects import Problem, Subject
+from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Mention, PasteFormat, Reader
 from cudnndiag.ops.attention.recognise import recognise
-from cudnndiag.ops.graph.graph import Graph
 
 
 class AttentionReader(Reader):

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from itertools import product
 
 from cudnndiag.core.tensor import Shape
+from cudnndiag.graph.builder import Sheet
+from cudnndiag.graph.graph import NOT_REORDERED, Graph, GraphTensor
 from cudnndiag.logs.observed import Described
 from cudnndiag.ops.attention.anatomy import SINGLE_NODES, Anatomy, anatomy_of
 from cudnndiag.ops.attention.attention import MASKS, TYPES, Attention, Unverifiable, dense_strides
 from cudnndiag.ops.attention.graphs import Wired, wired
 from cudnndiag.ops.attention.pairing import Pairs, paired
-from cudnndiag.ops.attention.sheet import Sheet
-from cudnndiag.ops.graph.graph import NOT_REORDERED, Graph, GraphTensor
 
 MOST_LENGTHS = 1 << 17  # a description lists one for each item of a padded batch
 _NEWEST, _BEFORE_ONE_NODE = 999_999, 91_000

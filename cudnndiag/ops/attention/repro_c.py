@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from string import Template
 from typing import NamedTuple
 
-from cudnndiag.core.evidence import Attempt
+from cudnndiag.core.cudnn.status import version_number
 from cudnndiag.core.resources import data_of
-from cudnndiag.core.status import version_number
+from cudnndiag.core.results.evidence import Attempt
+from cudnndiag.graph import c_source
+from cudnndiag.graph.c_source import literal
 from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import MASKS, Attention
 from cudnndiag.ops.attention.graphs import wired
-from cudnndiag.ops.graph import c_source
-from cudnndiag.ops.graph.c_source import literal
 
 _ASSUMED_VERSION = "9.19.0"
 _MOST_PRODUCTS = 4e9  # some seconds on one core

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from string import Template
 
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.evidence import FAULTS, RUNS, Attempt
 from cudnndiag.core.resources import data_of
+from cudnndiag.core.results.evidence import FAULTS, RUNS, Attempt
 from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import Attention
 

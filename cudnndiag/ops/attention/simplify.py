@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from cudnndiag.core.operation import Size
 from cudnndiag.ops.attention.attention import Attention
-from cudnndiag.ops.attention.rules.changes import HEAD_MULTIPLE
+from cudnndiag.ops.attention.rules.candidates import HEAD_MULTIPLE
+from cudnndiag.ops.interface import Size
 
 
 def elements(attention: Attention) -> int:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from cudnndiag.core.evidence import Attempt, Environment
-from cudnndiag.core.finding import Finding, Fix
-from cudnndiag.core.operation import Operation
+from cudnndiag.core.results.evidence import Attempt, Environment
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.subjects import Subject
 from cudnndiag.ops.calls import rules, wording
 from cudnndiag.ops.calls.call import Call, Operand
 from cudnndiag.ops.calls.records import LENGTHS
+from cudnndiag.ops.interface import Operation
 
 # These follow a batch's contents, and would give every step of a training run an entry of its own.
 _PER_BATCH = (*LENGTHS, "maxLabelLength", "maxInputLength")

@@ -3,7 +3,7 @@
 from cudnndiag.core.subjects import Subject
 from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Arguments, Mention, PasteFormat, Reader
-from cudnndiag.logs.records import Record
+from cudnndiag.logs.trace.records import Record
 from cudnndiag.ops.calls.call import call_named
 from cudnndiag.ops.calls.records import read_call
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cudnndiag.core.dtypes import dtype_named
 from cudnndiag.logs.numbers import enum_name, numbers, real_in
-from cudnndiag.logs.records import Record, Section
+from cudnndiag.logs.trace.records import Record, Section
 from cudnndiag.ops.calls.call import Call, Operand, Value, call_named, tensor_name
 
 # One number for each sample of a batch. Only the least and the greatest are kept, which are what breaks a rule.

@@ -3,19 +3,19 @@
 import re
 from typing import Any
 
-from cudnndiag.core.catalog import causes_of
+from cudnndiag.core.cudnn.reasons import tells
+from cudnndiag.core.cudnn.status import is_kind
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.evidence import Attempt
-from cudnndiag.core.finding import Finding, Fix
-from cudnndiag.core.reasons import tells
 from cudnndiag.core.resources import table
-from cudnndiag.core.status import is_kind
+from cudnndiag.core.results.catalog import causes_of
+from cudnndiag.core.results.evidence import Attempt
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.words import listing, shorten
 from cudnndiag.ops.calls.call import Call
 from cudnndiag.ops.calls.conditions import Comparison, Null, Quantity, broken_rule
 from cudnndiag.ops.calls.wording import key_of, label, shown
-from cudnndiag.rules.causes import stage_of, usual_causes
-from cudnndiag.rules.status import from_reason
+from cudnndiag.rules.attempts.causes import stage_of, usual_causes
+from cudnndiag.rules.attempts.refusals import from_reason
 
 _WRONG_HINT = "PyTorch's hint about a non-contiguous input is wrong here: .contiguous() does not help."
 _NO_SIZES = "CUDNN_LOGLEVEL_DBG=3 logs the call's sizes, as `cudnndiag run -- PROGRAM` does."

@@ -4,9 +4,9 @@ from typing import cast
 
 from cudnndiag.core.dtypes import FIRST_WITH_BF16
 from cudnndiag.core.resources import data_of
-from cudnndiag.core.suite import Layer, load_suite
 from cudnndiag.core.tensor import LAYOUTS
 from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.ops.suite import Layer, load_suite
 
 # Each variant of a depthwise layer makes cuDNN compile up to three engines.
 _DEPTHWISE_LAYOUTS = {"f32": "nchw", "f16": "nhwc", "bf16": "nchw"}

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cudnndiag.core.cudnn.engine_names import ALGORITHMS
 from cudnndiag.core.dtypes import DTYPES, default_compute
-from cudnndiag.core.engines import ALGORITHMS
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.options import INT32_MAX, read_options
 from cudnndiag.core.tensor import Shape, classify_strides

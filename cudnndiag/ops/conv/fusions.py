@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from cudnndiag.ops.graph.graph import Graph
+from cudnndiag.graph.graph import Graph
 
 _NO_UPPER_CLIP = 3e38
 

@@ -1,6 +1,6 @@
 """The names of a convolution's passes and settings, in cuDNN's two APIs and in cudnn-frontend."""
 
-from cudnndiag.core.engines import algorithm_name
+from cudnndiag.core.cudnn.engine_names import algorithm_name
 
 ALGORITHM_PREFIXES = {
     "fwd": "CUDNN_CONVOLUTION_FWD_ALGO_",

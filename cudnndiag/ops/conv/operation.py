@@ -5,15 +5,13 @@ from dataclasses import replace
 from random import Random
 from typing import Any, ClassVar
 
+from cudnndiag.core.cudnn.engine_names import algorithm_name
+from cudnndiag.core.cudnn.status import is_kind, version_number, version_tuple
 from cudnndiag.core.dtypes import FIRST_WITH_BF16
-from cudnndiag.core.engines import algorithm_name
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.evidence import FAULTS, RUNS, Attempt, Case, Check, Environment
-from cudnndiag.core.finding import Alternative, Candidate, Finding, Fix, Severity
-from cudnndiag.core.operation import InputSizes, LayerOperation, Size
-from cudnndiag.core.status import is_kind, version_number, version_tuple
+from cudnndiag.core.results.evidence import FAULTS, RUNS, Attempt, Case, Check, Environment
+from cudnndiag.core.results.finding import Alternative, Candidate, Finding, Fix, Severity
 from cudnndiag.core.subjects import Problem, Subject
-from cudnndiag.core.suite import Layer
 from cudnndiag.core.words import size
 from cudnndiag.ops.conv import replanning, simplify, wording
 from cudnndiag.ops.conv.blocks import pytorch_blocks
@@ -22,19 +20,21 @@ from cudnndiag.ops.conv.describe import describe
 from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES
 from cudnndiag.ops.conv.rules import (
     algo,
+    alternatives,
     axis_order,
-    changes,
+    candidates,
     dims,
     dtype,
     known_faults,
     layout,
     predict,
     scaling,
-    speed,
 )
 from cudnndiag.ops.conv.rules.errata import with_errata
 from cudnndiag.ops.conv.rules.obstacles import obstacles
-from cudnndiag.rules.alloc import largest_batch
+from cudnndiag.ops.interface import InputSizes, LayerOperation, Size
+from cudnndiag.ops.suite import Layer
+from cudnndiag.rules.attempts.alloc import largest_batch
 
 _SMOKE = {"shape": "2,8,16,16", "filter": "16,8,3,3", "pad": 1, "pass": "fwd"}
 
@@ -126,7 +126,7 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
         return [*scaling.wrong_scale_type(problem), *dims.inferred_groups(problem)]
 
     def variations(self, problem: Conv) -> list[Candidate]:
-        return changes.variations(problem)
+        return candidates.variations(problem)
 
     def by_rules(self, problem: Conv, api: str, environment: Environment) -> Attempt:
         return predict.by_rules(problem, api, environment)
@@ -188,13 +188,13 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
         finding.details.append(", ".join(f"{name} {size(tensor.bytes)}" for name, tensor in problem.tensors.items()))
         fixed = problem.tensor("w").bytes
         if batch := largest_batch(finding, available, problem.x[0], problem.bytes - fixed, fixed):
-            finding.candidates.append(changes.with_batch(problem, batch))
+            finding.candidates.append(candidates.with_batch(problem, batch))
         if problem.dtype in ("f32", "f64"):
-            finding.candidates.append(changes.with_dtype(problem, "f16" if problem.dtype == "f32" else "f32"))
+            finding.candidates.append(candidates.with_dtype(problem, "f16" if problem.dtype == "f32" else "f32"))
 
     def scaled_down(self, problem: Conv, share: float) -> list[Candidate]:
         batch = int(problem.x[0] * share)
-        return [changes.with_batch(problem, batch)] if batch else []
+        return [candidates.with_batch(problem, batch)] if batch else []
 
     def relaxations(self, problem: Conv) -> list[Candidate]:
         return algo.relaxations(problem)
@@ -202,9 +202,9 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
     def detours(self, problem: Conv, culprit: Attempt) -> list[Candidate]:
         unpinned, types = problem.unpinned(), dict.fromkeys((problem.dtype, problem.w_dtype, "f32"))
         return [
-            changes.with_api(problem, "graph" if culprit.api == "legacy" else "legacy"),
-            changes.with_other_layout(unpinned),
-            *(changes.with_dtype(unpinned, name) for name in types),
+            candidates.with_api(problem, "graph" if culprit.api == "legacy" else "legacy"),
+            candidates.with_other_layout(unpinned),
+            *(candidates.with_dtype(unpinned, name) for name in types),
         ]
 
     def blocking(self, problem: Conv, culprit: Attempt, fix: Fix) -> Fix:
@@ -217,12 +217,12 @@ class ConvOperation(LayerOperation[Conv | Fragment, Conv]):
         return problem if problem.activation else problem.but(bias=False)
 
     def alternatives(self, problem: Conv, environment: Environment) -> list[Alternative]:
-        return speed.alternatives(problem, environment)
+        return alternatives.alternatives(problem, environment)
 
     def tuning(
         self, problem: Conv, candidate: Candidate, used: Attempt, faster: Attempt, rank: int | None
     ) -> Candidate:
-        return speed.tuning(problem, candidate, used, faster, rank)
+        return alternatives.tuning(problem, candidate, used, faster, rank)
 
     def pinning(self, problem: Conv, attempt: Attempt) -> str:
         if attempt.api == "legacy" and attempt.id is not None:

@@ -2,7 +2,7 @@
 
 from cudnndiag.core.subjects import Subject
 from cudnndiag.logs.reader import Arguments, Mention, PasteFormat, Reader
-from cudnndiag.logs.records import Record
+from cudnndiag.logs.trace.records import Record
 from cudnndiag.ops.conv.conv import Fragment
 from cudnndiag.ops.conv.records import pass_in, read_arguments
 

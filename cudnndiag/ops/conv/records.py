@@ -3,19 +3,19 @@
 import re
 from typing import Any
 
+from cudnndiag.core.cudnn.engine_names import ALGORITHMS
 from cudnndiag.core.dtypes import dtype_named
-from cudnndiag.core.engines import ALGORITHMS
 from cudnndiag.core.subjects import Knobs
 from cudnndiag.core.tensor import Shape
+from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.numbers import enum_name, number_in, numbers, real_in
 from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Arguments
-from cudnndiag.logs.records import UNKNOWN_CALL, Record, Section, knobs_of
+from cudnndiag.logs.trace.records import UNKNOWN_CALL, Record, Section, knobs_of
 from cudnndiag.ops.conv.assemble import Seen, assemble
 from cudnndiag.ops.conv.conv import USUAL_ALIGNMENT, Conv, Fragment
 from cudnndiag.ops.conv.fusions import is_plain_fusion
 from cudnndiag.ops.conv.names import MATH_TYPES, MODES
-from cudnndiag.ops.graph.graph import Graph
 from cudnndiag.ops.graph.records import OPERATION, logged_graph, misaligned_in, operations_in
 
 _PASS_WORDS = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from cudnndiag.core.finding import Fix
-from cudnndiag.core.operation import InputSizes
+from cudnndiag.core.results.finding import Fix
 from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.ops.interface import InputSizes
 
 _AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 _NO_TUNING = Fix(

@@ -3,10 +3,10 @@
 import struct
 from string import Template
 
-from cudnndiag.core import engines
+from cudnndiag.core.cudnn import engine_names
 from cudnndiag.core.dtypes import DTYPES, poison_for, scale_type_for
-from cudnndiag.core.evidence import Attempt
 from cudnndiag.core.resources import data_of
+from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.core.tensor import Shape, packed_strides
 from cudnndiag.ops.conv import exactness
 from cudnndiag.ops.conv.conv import OPERANDS, RESULTS, Conv
@@ -128,7 +128,7 @@ def _calls(conv: Conv, attempt: Attempt) -> dict[str, object]:
     number = attempt.id if attempt.id is not None and attempt.api == "legacy" else 1
     first, second = OPERANDS[conv.pass_]
     knobs = [
-        (engines.KNOB_PREFIX + name if name in engines.KNOBS else name[1:], value)
+        (engine_names.KNOB_PREFIX + name if name in engine_names.KNOBS else name[1:], value)
         for name, value in attempt.knobs or conv.knobs
     ]
     return {
@@ -140,7 +140,7 @@ def _calls(conv: Conv, attempt: Attempt) -> dict[str, object]:
         "legacy_call": LEGACY_CALLS[conv.pass_],
         "first": first,
         "second": second,
-        "algorithm": ALGORITHM_PREFIXES[conv.pass_] + engines.algorithm_name(conv.pass_, number),
+        "algorithm": ALGORITHM_PREFIXES[conv.pass_] + engine_names.algorithm_name(conv.pass_, number),
         "activation": f"CUDNN_ACTIVATION_{(conv.activation or '').upper()}",
         "workspace": "bytes" if conv.workspace is None else conv.workspace,
         "engine": attempt.id,

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from string import Template
 
 from cudnndiag.core.dtypes import DTYPES, default_compute
-from cudnndiag.core.evidence import FAULTS, RUNS, Attempt
 from cudnndiag.core.resources import data_of
+from cudnndiag.core.results.evidence import FAULTS, RUNS, Attempt
 from cudnndiag.ops.conv import exactness
 from cudnndiag.ops.conv.conv import RESULTS, Conv
 from cudnndiag.ops.conv.names import FRONTEND_OPERATIONS

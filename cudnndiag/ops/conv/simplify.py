@@ -3,9 +3,9 @@
 from typing import Any
 
 from cudnndiag.core.dtypes import default_compute
-from cudnndiag.core.operation import Size
 from cudnndiag.core.tensor import Shape, Tensor
 from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.ops.interface import Size
 
 _AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 

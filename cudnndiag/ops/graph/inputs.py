@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cudnndiag.core.words import listing, plural
-from cudnndiag.ops.graph.elements import bits_of
-from cudnndiag.ops.graph.graph import Graph, GraphTensor, Node
+from cudnndiag.graph.elements import bits_of
+from cudnndiag.graph.graph import Graph, GraphTensor, Node
 
 ASSUMED_SCALAR = 1
 # The port that holds a length, and the operand and axis whose size it may not pass.

@@ -5,18 +5,18 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from cudnndiag.core.evidence import Attempt, Environment
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.operation import RunnableOperation
-from cudnndiag.core.status import is_kind
+from cudnndiag.core.cudnn.status import is_kind
+from cudnndiag.core.results.evidence import Attempt, Environment
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.subjects import Subject
 from cudnndiag.core.words import commas, listing, plural
+from cudnndiag.graph.graph import Graph, GraphTensor
+from cudnndiag.graph.nodes import not_lowerable
 from cudnndiag.ops.graph import inputs, shapes
-from cudnndiag.ops.graph.graph import Graph, GraphTensor
-from cudnndiag.ops.graph.nodes import not_lowerable
 from cudnndiag.ops.graph.outline import Operand, Outline
 from cudnndiag.ops.graph.records import as_misaligned
-from cudnndiag.rules.pointers import misaligned_pointer
+from cudnndiag.ops.interface import RunnableOperation
+from cudnndiag.rules.attempts.pointers import misaligned_pointer
 
 _MOST_NAMES = 4
 _MOST_TENSORS = 3

@@ -1,11 +1,11 @@
 """Finds graphs in cuDNN's log, and offers each whole one to the other operations."""
 
 from cudnndiag.core.subjects import Problem
+from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.numbers import number_in
 from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Arguments, Reader, readers
-from cudnndiag.logs.records import Record, knobs_of
-from cudnndiag.ops.graph.graph import Graph
+from cudnndiag.logs.trace.records import Record, knobs_of
 from cudnndiag.ops.graph.records import OPERATION, logged_graph, misaligned_in, outline_of
 
 

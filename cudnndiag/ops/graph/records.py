@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
+from cudnndiag.graph.elements import bits_of, element_named
+from cudnndiag.graph.from_json import graph_in, operation_named
+from cudnndiag.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.logs.numbers import enum_name, number_in, numbers
 from cudnndiag.logs.observed import Misaligned
-from cudnndiag.logs.records import Record, Section, knobs_of
-from cudnndiag.ops.graph.elements import bits_of, element_named
-from cudnndiag.ops.graph.from_json import graph_in, operation_named
-from cudnndiag.ops.graph.graph import Graph, GraphTensor, Node
+from cudnndiag.logs.trace.records import Record, Section, knobs_of
 from cudnndiag.ops.graph.outline import Operand, Outline, OutlinedNode
 
 OPERATION = "CUDNN_BACKEND_OPERATION_"

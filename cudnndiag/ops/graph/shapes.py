@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import commas
 from cudnndiag.ops.graph.outline import Outline, OutlinedNode

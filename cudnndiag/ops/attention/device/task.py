@@ -11,12 +11,12 @@ from cudnndiag.ops.attention.attention import Attention
 from cudnndiag.ops.attention.device.memory import GraphMemory
 from cudnndiag.ops.attention.device.workbench import Workbench
 from cudnndiag.ops.attention.graphs import wired
-from cudnndiag.ops.graph.device.lowering import planner_for
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.conversion import Relayout
 from cudnndiag.worker.launches import Device, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
+from cudnndiag.worker.lowering import planner_for
 from cudnndiag.worker.plan import Offer, Planner
 from cudnndiag.worker.task import Bench, Machine, Task
 

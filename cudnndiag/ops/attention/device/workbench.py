@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.evidence import Check, Example, Stray
+from cudnndiag.core.results.evidence import Check, Example, Stray
 from cudnndiag.core.tensor import Shape
 from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import MASKS, Attention

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudnndiag.core.status import is_kind
+from cudnndiag.core.cudnn.status import is_kind
 from cudnndiag.logs.observed import Described, Execution, Observed
 from cudnndiag.logs.pastes.common import pattern, report_failure, statuses_in
 from cudnndiag.logs.reader import Mention, Span

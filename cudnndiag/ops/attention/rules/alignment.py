@@ -6,11 +6,11 @@ The source is cudnn-frontend 1.35.1: sdpa_support_surface.h and node_interface.h
 from collections.abc import Iterator
 
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.finding import Finding, Fix
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.core.words import plural
 from cudnndiag.ops.attention.attention import Attention
-from cudnndiag.ops.attention.rules.changes import HEAD_MULTIPLE
+from cudnndiag.ops.attention.rules.candidates import HEAD_MULTIPLE
 from cudnndiag.ops.attention.rules.faults import DECLARED_ALIGNMENT
 
 _AXES = ("batch", "head", "sequence")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.core.finding import Candidate, Finding, Severity
+from cudnndiag.core.results.finding import Candidate, Finding, Severity
 from cudnndiag.core.words import commas, plural
 from cudnndiag.ops.attention.attention import Attention
-from cudnndiag.ops.attention.rules import changes
+from cudnndiag.ops.attention.rules import candidates
 
 DECLARED_ALIGNMENT = 16  # what frameworks declare for every tensor
 LARGEST_BATCH = 65_535  # the backward pass puts the batch on an axis of a launch's grid
@@ -18,7 +18,7 @@ def impossible(attention: Attention) -> Iterator[Finding]:
             f"the bias is {commas(attention.bias)}, "
             f"and each size must be 1 or that of the scores, {commas(attention.scores)}"
         )
-        yield Finding("bias-shape", message, candidates=[changes.with_fitting_bias(attention)])
+        yield Finding("bias-shape", message, candidates=[candidates.with_fitting_bias(attention)])
     for what, lengths, most in (
         ("queries", attention.query_lengths, attention.length),
         ("keys", attention.kv_lengths, attention.kv_length),
@@ -46,7 +46,7 @@ def misaligned_bias(attention: Attention) -> Iterator[Finding]:
                 "A slice such as mask[..., 1:] has such a pointer. cuDNN returns SUCCESS, and its kernel then ends the "
                 'CUDA context with "misaligned address", which a later call reports.'
             ],
-            candidates=[changes.with_copied_bias(attention)],
+            candidates=[candidates.with_copied_bias(attention)],
         )
 
 
@@ -57,7 +57,7 @@ def large_batch(attention: Attention) -> Iterator[Finding]:
             "batch-too-large",
             f"the batch is {attention.batch:,}, and cuDNN's backward pass can launch at most {LARGEST_BATCH:,}",
             ["Nothing checks this, so the forward pass runs and the backward pass fails at its launch."],
-            candidates=[changes.with_batch(attention, -(-attention.batch // parts))],
+            candidates=[candidates.with_batch(attention, -(-attention.batch // parts))],
         )
 
 
@@ -68,7 +68,7 @@ def wide_type(attention: Attention, severity: Severity = "error") -> Iterator[Fi
             "cuDNN's attention is made for f16 and bf16, and these tensors are f32",
             ["On Hopper it mostly accepts f32, and then often gives NaN or an illegal memory access."],
             severity,
-            candidates=changes.with_16_bits(attention.unpinned()),
+            candidates=candidates.with_16_bits(attention.unpinned()),
         )
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.finding import Finding
-from cudnndiag.core.status import version_number
+from cudnndiag.core.cudnn.status import version_number
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import commas
 from cudnndiag.ops.attention.attention import Attention
 from cudnndiag.ops.attention.rules import pytorch
-from cudnndiag.ops.attention.rules.changes import HEAD_MULTIPLE
+from cudnndiag.ops.attention.rules.candidates import HEAD_MULTIPLE
 
 _JAX = "It raises an error. Source: jax/_src/cudnn/fused_attention_stablehlo.py, in 0.10.2."
 _FRONTEND = "It raises an error from version 1.19 on. Source: its sdpa_support_surface.h, in 1.35.1."

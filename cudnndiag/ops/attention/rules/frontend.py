@@ -6,12 +6,12 @@ release leaves out some limits of cuDNN before 9.3, which are from 1.18.
 
 from collections.abc import Iterator
 
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.finding import Candidate, Finding, Fix
-from cudnndiag.core.status import version_number, version_text
+from cudnndiag.core.cudnn.status import version_number, version_text
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.finding import Candidate, Finding, Fix
 from cudnndiag.core.words import listing
 from cudnndiag.ops.attention.attention import PASS_NAMES, Attention
-from cudnndiag.ops.attention.rules import alignment, changes
+from cudnndiag.ops.attention.rules import alignment, candidates
 
 FIRST_WITH_ATTENTION = 80  # the architecture
 _WHO = "NVIDIA's frontend, which frameworks compile in, refuses this before cuDNN is called."
@@ -65,17 +65,17 @@ def _largest_head(attention: Attention, version: int, generation: int | None) ->
 def _heads(attention: Attention, version: int, generation: int | None) -> Iterator[Finding]:
     if attention.heads % attention.kv_heads:
         message = f"{attention.heads} query heads cannot be shared out among {attention.kv_heads} key and value heads"
-        yield Finding("head-groups", message, candidates=[changes.with_dividing_heads(attention)])
+        yield Finding("head-groups", message, candidates=[candidates.with_dividing_heads(attention)])
     sizes = {"the head size": attention.head_dim, "the values' head size": attention.value_dim}
-    if odd := next((name for name, size in sizes.items() if size % changes.HEAD_MULTIPLE), None):
-        message = f"{odd} is {sizes[odd]}, and must be a multiple of {changes.HEAD_MULTIPLE}"
-        yield Finding("head-size", message, candidates=[changes.with_padded_heads(attention)])
+    if odd := next((name for name, size in sizes.items() if size % candidates.HEAD_MULTIPLE), None):
+        message = f"{odd} is {sizes[odd]}, and must be a multiple of {candidates.HEAD_MULTIPLE}"
+        yield Finding("head-size", message, candidates=[candidates.with_padded_heads(attention)])
     most = _largest_head(attention, version, generation)
     if most and (large := next((name for name, size in sizes.items() if size > most), None)):
         where = f" on sm{generation}x" if generation else ""
         when = "" if attention.pass_ == "bwd" else f" with cuDNN {version_text(version)}"
         message = f"{large} is {sizes[large]}, and the {PASS_NAMES[attention.pass_]} takes at most {most}{where}{when}"
-        finding = Finding("head-too-large", message, candidates=[changes.with_smaller_heads(attention, most)])
+        finding = Finding("head-too-large", message, candidates=[candidates.with_smaller_heads(attention, most)])
         if generation == 10 and attention.pass_ == "bwd":
             finding.details = [
                 f"From cuDNN {version_text(first)}, it also takes {size} with values of {value_size}."
@@ -91,18 +91,18 @@ def _masks(attention: Attention) -> Iterator[Finding]:
         message = (
             f"{what} needs no more queries than keys, and there are {attention.length:,} and {attention.kv_length:,}"
         )
-        yield Finding("mask-lengths", message, candidates=[changes.with_band_as_bias(attention)])
+        yield Finding("mask-lengths", message, candidates=[candidates.with_band_as_bias(attention)])
     others = [name for name, given in (("a bias", attention.bias), ("dropout", attention.dropout)) if given]
     if from_the_end and others:
         message = f"a bottom-right causal mask cannot go with {listing(others)}"
-        candidates = [changes.with_band_as_bias(attention)]
+        mends = [candidates.with_band_as_bias(attention)]
         if attention.length == attention.kv_length and not attention.padded:
             summary = "use the plain causal mask, which is the same for equal lengths"
             plain = attention.rebuilt(mask="causal")
-            candidates.insert(
+            mends.insert(
                 0, Candidate(summary, plain, "align the diagonal top left", "is_causal=True", jax="is_causal=True")
             )
-        yield Finding("mask-combination", message, candidates=candidates)
+        yield Finding("mask-combination", message, candidates=mends)
 
 
 def _single_token(attention: Attention) -> Iterator[Finding]:
@@ -115,7 +115,7 @@ def _last_strides(attention: Attention) -> Iterator[Finding]:
     for role, tensor in attention.tensors.items():
         if role != "stats" and tensor.strides[3] != 1:
             message = f"the last axis of {role} has a stride of {tensor.strides[3]:,}, and must have one of 1"
-            copies = [changes.with_copied_bias(attention)] if role == "bias" else []
+            copies = [candidates.with_copied_bias(attention)] if role == "bias" else []
             yield Finding("unsupported-layout", message, candidates=copies)
 
 
@@ -124,10 +124,10 @@ def _deterministic_dropout(attention: Attention, version: int, generation: int |
         return
     if needs_chosen_engine(attention, generation) and version >= _WIDE_ON_BLACKWELL[256, 256]:
         message = "the backward pass for a head size of 256 cannot go with dropout on Blackwell"
-        yield Finding("mask-combination", message, candidates=[changes.with_smaller_heads(attention, 128)])
+        yield Finding("mask-combination", message, candidates=[candidates.with_smaller_heads(attention, 128)])
     elif attention.deterministic:
         message = "the deterministic backward pass cannot go with dropout on Blackwell"
-        yield Finding("mask-combination", message, candidates=[changes.with_other_backward(attention)])
+        yield Finding("mask-combination", message, candidates=[candidates.with_other_backward(attention)])
 
 
 def _withdrawn(version: int) -> Iterator[Finding]:

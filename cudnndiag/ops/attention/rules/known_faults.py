@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cudnndiag.graph.graph import Graph
 from cudnndiag.ops.attention.anatomy import anatomy_of
 from cudnndiag.ops.attention.attention import Attention, Sketch, Unverifiable
-from cudnndiag.ops.graph.graph import Graph
 
 _BLOCK = 128  # of keys
 

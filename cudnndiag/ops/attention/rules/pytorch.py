@@ -6,10 +6,10 @@ The source is its sdp_utils.cpp. tests/data/pytorch_choices.json has the answers
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudnndiag.core.evidence import Environment
-from cudnndiag.core.status import version_number, version_tuple
+from cudnndiag.core.cudnn.status import version_number, version_tuple
+from cudnndiag.core.results.evidence import Environment
 from cudnndiag.ops.attention.attention import Attention
-from cudnndiag.ops.attention.rules.changes import HEAD_MULTIPLE
+from cudnndiag.ops.attention.rules.candidates import HEAD_MULTIPLE
 
 NEWEST = "2.16"  # taken where the version is not known
 _MOST_OF_AN_AXIS = 65_535

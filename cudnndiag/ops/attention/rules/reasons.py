@@ -1,12 +1,12 @@
 """What a failure of an attention means where its sizes do not explain it, or are not known."""
 
-from cudnndiag.core.evidence import Attempt, Environment
-from cudnndiag.core.finding import Finding, Fix
-from cudnndiag.core.reasons import tells
+from cudnndiag.core.cudnn.reasons import tells
+from cudnndiag.core.results.evidence import Attempt, Environment
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.words import shorten
 from cudnndiag.ops.attention.rules import frontend
 from cudnndiag.ops.attention.stated import CHOICE_OF_KERNEL, stated_in
-from cudnndiag.rules import status
+from cudnndiag.rules.attempts import refusals
 
 _OF_A_REFUSAL = (
     "Usual causes: NVRTC is missing, or is of another CUDA version; a GPU before Ampere (sm80); a head size or a mask "
@@ -36,7 +36,7 @@ def stated_cause(attempt: Attempt) -> Finding | None:
 def without_sizes(attempt: Attempt, environment: Environment) -> list[Finding]:
     if attempt.outcome == "wrong":
         return []
-    finding = stated_cause(attempt) or status.from_reason(attempt.reason) or _unexplained(attempt)
+    finding = stated_cause(attempt) or refusals.from_reason(attempt.reason) or _unexplained(attempt)
     if finding.category == "undetermined":
         finding = next(frontend.old_gpu(environment), finding)
     if attempt.call == CHOICE_OF_KERNEL:

@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from ctypes import byref, c_double, c_float, c_int, c_size_t, c_void_p
 from functools import partial
 
+from cudnndiag.core.cudnn.engine_names import ALGORITHMS
 from cudnndiag.core.dtypes import DTYPES, scale_type_for
-from cudnndiag.core.engines import ALGORITHMS
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.ops.conv.conv import OPERANDS, RESULTS, Conv
 from cudnndiag.ops.conv.names import LEGACY_CALLS, MATH_TYPES, MODES, algorithm_notes

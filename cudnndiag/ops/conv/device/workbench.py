@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from cudnndiag.core.dtypes import DTYPES, poison_for
-from cudnndiag.core.evidence import Check, Example, Stray
+from cudnndiag.core.results.evidence import Check, Example, Stray
 from cudnndiag.core.tensor import Shape, Tensor
 from cudnndiag.ops.conv import exactness
 from cudnndiag.ops.conv.conv import PASSES, RESULTS, Conv

@@ -8,7 +8,7 @@ from typing import Any
 
 from cudnndiag.core.dtypes import dtype_named
 from cudnndiag.core.errors import InputError
-from cudnndiag.logs.limits import MOST_NESTING
+from cudnndiag.logs.input.limits import MOST_NESTING
 from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Alarm, Described, Execution, Observed
 from cudnndiag.logs.pastes.common import LIST, around, first_status, knobs_in, pattern, report_failure

@@ -1,6 +1,6 @@
 """Darknet, OpenCV, Paddle and others: a search for an algorithm that found none."""
 
-from cudnndiag.core.evidence import ALGORITHM_SEARCH
+from cudnndiag.core.results.evidence import ALGORITHM_SEARCH
 from cudnndiag.logs.observed import Described, Observed
 from cudnndiag.logs.pastes.common import pattern, report_failure
 from cudnndiag.logs.reader import Span

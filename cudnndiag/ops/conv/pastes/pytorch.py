@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from cudnndiag.core.cudnn.engine_names import ALGORITHMS
 from cudnndiag.core.dtypes import dtype_named
-from cudnndiag.core.engines import ALGORITHMS
-from cudnndiag.core.evidence import PYTORCH_ENGINE_SEARCH
+from cudnndiag.core.results.evidence import PYTORCH_ENGINE_SEARCH
 from cudnndiag.core.tensor import Shape
 from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Described, Observed

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cudnndiag.core.dtypes import dtype_named
-from cudnndiag.core.evidence import Outcome
+from cudnndiag.core.results.evidence import Outcome
 from cudnndiag.core.subjects import Knobs
 from cudnndiag.core.tensor import Shape
 from cudnndiag.logs.numbers import numbers

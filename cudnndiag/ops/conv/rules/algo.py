@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from cudnndiag.core.engines import algorithm_name
-from cudnndiag.core.evidence import Attempt
-from cudnndiag.core.finding import Candidate, Finding
+from cudnndiag.core.cudnn.engine_names import algorithm_name
+from cudnndiag.core.results.evidence import Attempt
+from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.core.words import commas
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.rules.dtype import is_true_half
-from cudnndiag.rules.candidates import with_heuristics
+from cudnndiag.rules.fixes.candidates import with_heuristics
 
 # A limit gives what the algorithm needs where the convolution breaks it, and nothing otherwise.
 Limit = Callable[[Conv], str | None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.core.finding import Candidate, Finding
+from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.core.words import commas
 from cudnndiag.ops.conv.conv import Conv
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from cudnndiag.core.finding import Candidate, Finding
+from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import commas, listing, plural
 from cudnndiag.ops.conv.conv import Conv, Fragment
 from cudnndiag.ops.conv.describe import transposed_output
-from cudnndiag.ops.conv.rules.changes import layer_input, relayered, with_api, with_setting
+from cudnndiag.ops.conv.rules.candidates import layer_input, relayered, with_api, with_setting
 
 _ROLES = {"x": "the input", "w": "the filter", "y": "the output"}
 

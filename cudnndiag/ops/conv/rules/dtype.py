@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from cudnndiag.core.cudnn.status import version_tuple
 from cudnndiag.core.dtypes import DTYPES, FIRST_WITH_BF16, default_compute
-from cudnndiag.core.finding import Candidate, Finding
-from cudnndiag.core.status import version_tuple
+from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.core.words import commas, listing
 from cudnndiag.ops.conv.conv import PASS_NAMES, RESULTS, Conv
 from cudnndiag.ops.conv.names import algorithm_notes
-from cudnndiag.ops.conv.rules.changes import relayered, with_api, with_compute, with_dtype, with_layout
+from cudnndiag.ops.conv.rules.candidates import relayered, with_api, with_compute, with_dtype, with_layout
 
 _COMPUTE_TYPES = {"f16": ("f32", "f16"), "bf16": ("f32",), "f32": ("f32",), "f64": ("f64",), "i8": ("i32",)}
 

@@ -7,7 +7,7 @@ every rank and GPU, which can cost speed but never a protection.
 from dataclasses import replace
 from typing import Any
 
-from cudnndiag.core.finding import Fix
+from cudnndiag.core.results.finding import Fix
 from cudnndiag.ops.conv.blocks import PYTORCH_BLOCKS, Block
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.names import FRONTEND_OPERATIONS

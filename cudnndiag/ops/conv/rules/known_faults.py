@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cudnndiag.core.evidence import Attempt
+from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.ops.conv.conv import Conv
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.finding import Candidate, Finding
+from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.core.tensor import Tensor, packed_strides
 from cudnndiag.core.words import commas
 from cudnndiag.ops.conv.conv import PASS_NAMES, Conv, Fragment
-from cudnndiag.ops.conv.rules.changes import with_api, with_batch, with_layout
+from cudnndiag.ops.conv.rules.candidates import with_api, with_batch, with_layout
 
 INDEX_LIMIT = 2**31
 

@@ -1,6 +1,6 @@
 """Everything in a configuration that is known to stop it."""
 
-from cudnndiag.core.finding import Finding
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.rules import algo, dims, dtype, layout
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from cudnndiag.core.evidence import ENGINE_SEARCH, Attempt, Environment, Shortage
-from cudnndiag.core.status import version_tuple
+from cudnndiag.core.cudnn.status import version_tuple
+from cudnndiag.core.results.evidence import ENGINE_SEARCH, Attempt, Environment, Shortage
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.names import algorithm_notes
 from cudnndiag.ops.conv.rules import dtype, layout, scaling

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from cudnndiag.core.dtypes import scale_type_for
-from cudnndiag.core.finding import Candidate, Finding
+from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.ops.conv.conv import RESULTS, Conv
 
 _C_TYPES = {"f16": "half", "f32": "float", "f64": "double"}

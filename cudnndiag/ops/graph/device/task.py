@@ -6,13 +6,13 @@ import struct
 from contextlib import ExitStack
 from typing import Any
 
-from cudnndiag.ops.graph.device.lowering import planner_for
-from cudnndiag.ops.graph.elements import bits_of
-from cudnndiag.ops.graph.graph import Graph, GraphTensor
+from cudnndiag.graph.elements import bits_of
+from cudnndiag.graph.graph import Graph, GraphTensor
 from cudnndiag.ops.graph.inputs import ASSUMED_SCALAR, steering
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.launches import Device
+from cudnndiag.worker.lowering import planner_for
 from cudnndiag.worker.plan import Planner
 from cudnndiag.worker.task import Bench, Machine, Task
 

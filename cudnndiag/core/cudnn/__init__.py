@@ -1,0 +1,1 @@
+"""cuDNN's own vocabulary: its statuses, versions, engines and reasons."""

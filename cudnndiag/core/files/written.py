@@ -1,0 +1,62 @@
+"""The kinds of file that cudnndiag writes. A result replaces only an earlier one of its own kind."""
+
+import re
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cudnndiag.core.files import kinds
+from cudnndiag.core.files.atomic import File
+
+_MOST_READ = 1 << 24
+_SUITE_MARK = "# Written by cudnndiag, which replaces this file only while it is unedited. Checksum: "
+
+
+class Written(NamedTuple):
+    what: str
+    recognises: Callable[[bytes], object]
+
+    def is_at(self, path: File) -> bool:
+        try:
+            with open(path, "rb") as file:
+                return bool(self.recognises(file.read(_MOST_READ).replace(b"\r\n", b"\n")))
+        except OSError:
+            return False
+
+
+def _starting(*patterns: bytes | None) -> Callable[[bytes], object]:
+    return lambda content: any(re.match(pattern, content, re.DOTALL) for pattern in patterns if pattern)
+
+
+def marked_suite(tables: str) -> str:
+    return f"{_SUITE_MARK}{zlib.crc32(tables.encode(errors='replace')):08x}\n{tables}"
+
+
+def _is_unedited_suite(content: bytes) -> bool:
+    text = content.decode(errors="replace")
+    return text == marked_suite(text.partition("\n")[2])
+
+
+_REPORTS = (
+    kinds.REPORT.content,
+    rb"## cudnndiag: (?:ok|failed|undetermined)\n",
+    rb'<\?xml[^>]{0,99}>\s{0,9}<testsuites name="cudnndiag"',
+    rb"UNDETERMINED: |(?:OK|FAILED): .{0,4000}?(?:cuDNN|cudnndiag|--verbose adds|\n(?:error|warning|note)\[)",
+)
+_REPRO = rb"(?:/\*\n|# ).{0,2000}?\n(?: \* Build:  cc -O2 repro\.c |# Exits with 0 for right values, )"
+_EXPLANATIONS = (
+    rb"# Findings and statuses\n|env\n  no-device |(?:\*\*)?This error:|### `[\w-]{1,80}`\n",
+    rb"[\w-]{1,80} \((?:[a-z-]{3,12}|[^\n]{1,20} in cuDNN 9[^\n]{0,40})\)\n  ",
+    rb'[\[{\s]{1,12}"(?:code": "[\w-]{1,80}",\s{1,9}"category"|status": "CUDNN_STATUS_)',
+)
+
+REPORT = Written("a report of cudnndiag", _starting(*_REPORTS))
+REPORT_OR_REPRO = Written("a report or a repro of cudnndiag", _starting(*_REPORTS, _REPRO))
+EXPLANATION = Written("an explanation of cudnndiag", _starting(*_EXPLANATIONS))
+SUITE = Written("a suite that cudnndiag wrote and nobody has edited", _is_unedited_suite)
+LOG = Written("a log of cuDNN", _starting(rb"\s{0,99}[IWE]! CuDNN \(v"))
+DEVICE = Written("a GPU's description", _starting(rb'\{\s{0,9}"\w{1,40}":.{0,2000}"deviceVer": ?\d'))
+ERRATA = Written(
+    "an errata file of cudnndiag",
+    _starting(rb'\{\s{1,9}"version": 1,\s{1,9}"rules": \[\s{1,9}\{\s{1,9}"rule_id": "Conv\w{3,9}_eng\d'),
+)

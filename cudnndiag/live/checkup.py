@@ -1,0 +1,105 @@
+"""Examines an installation. Each check stands alone: one that crashes is a finding, and the others go on."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.report import tool_fault
+from cudnndiag.install import wheels
+from cudnndiag.install.inventory import Inventory, take_inventory
+from cudnndiag.install.survey import Survey
+from cudnndiag.live.session import Session
+from cudnndiag.live.workers.library_loads import Loader, loader
+from cudnndiag.rules.installations import broken_files, surroundings
+
+# What a damaged installation makes of the worker's start. The files' own findings say it better.
+FOLLOW_ONS = ("missing-library", "broken-library", "mixed-installation", "missing-dependency", "startup-failed")
+_OF_A_LACK = ("missing-library", "broken-library", "missing-dependency")  # these fail even what ran
+
+
+class Examination:
+    def __init__(self, session: Session, libraries: Loader, needs_nvrtc: bool = False) -> None:
+        self._session, self._libraries, self._needs_nvrtc = session, libraries, needs_nvrtc
+        self.survey = Survey(session.copy, session.python) if session.copy else None
+        self.inventory = Inventory()
+        self.findings: list[Finding] = []
+        self.checks: list[dict[str, Any]] = []
+
+    def check(self, name: str, find: Callable[[], Iterable[Finding]]) -> None:
+        try:
+            found = list(find())
+        except InputError:
+            raise
+        except Exception as error:
+            found = [tool_fault(f"the check of {name} failed", error)]
+        results = ["crashed" if finding.code == "tool-fault" else finding.severity for finding in found]
+        result = min(results, key=("crashed", "error", "warning", "note").index, default="ok")
+        self.checks.append({"check": name, "result": result})
+        self.findings += found
+
+    def files(self, thorough: bool = False) -> None:
+        survey = self.survey
+        if survey is None:
+            return
+
+        def parts() -> Iterable[Finding]:
+            self.inventory = take_inventory(survey, self._libraries.ask)
+            return broken_files.parts(survey, self.inventory)
+
+        def records() -> Iterable[Finding]:
+            if len(survey.wheels) == 1:
+                changes = wheels.changed_files(survey.wheels[0], thorough)
+                return broken_files.modified(survey, survey.wheels[0], changes, self.inventory)
+            return broken_files.wheel_conflict(survey, self._requirements(), self.inventory.cuda)
+
+        self.check("cuDNN's parts", parts)
+        self.check("cuBLASLt and NVRTC", lambda: broken_files.dependencies(survey, self.inventory, self._needs_nvrtc))
+        self.check("the wheel's record", records)
+        if self._session.on_gpu or self._session.settings.target:
+            self.check(
+                "the driver and the GPU",
+                lambda: surroundings.hardware(survey, self.inventory, self._session.environment),
+            )
+
+    def frameworks(self) -> None:
+        if survey := self.survey:
+            self.check(
+                "the frameworks",
+                lambda: surroundings.frameworks(survey, self.inventory, self._requirements()),
+            )
+
+    def _requirements(self) -> list[wheels.CudnnRequirement]:
+        return wheels.cudnn_requirements(self._session.python.folders)
+
+    def name_holders(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding.code == "gpu-full":
+                finding.details += surroundings.memory_holders(self._libraries.ask({"request": "gpus"}).get("gpus", []))
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+
+def with_installation(
+    findings: list[Finding], suspect: list[Finding], session: Session, needs_nvrtc: bool, of_program: bool
+) -> list[Finding]:
+    """Where the installation is at fault: its own findings, in place of the suspect ones that follow from them."""
+    with loader(session.settings.timeout) as libraries:
+        examination = Examination(session, libraries, needs_nvrtc)
+        examination.name_holders(suspect)
+        examination.files()
+        if of_program:
+            examination.frameworks()
+    if not examination.errors:
+        return findings
+    replaced = [each for each in suspect if each.code in FOLLOW_ONS or each.category == "undetermined"]
+    ran = all(finding.severity != "error" for finding in suspect)
+    causes = merged(examination.errors)
+    for cause in causes:
+        cause.severity = "warning" if ran and cause.code not in _OF_A_LACK else "error"
+        cause.cases = [case for finding in replaced for case in finding.cases]
+    if replaced:
+        causes[0].cite_as(replaced[0])
+    return merged(causes + [finding for finding in findings if not any(finding is each for each in replaced)])

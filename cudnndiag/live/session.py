@@ -1,0 +1,156 @@
+"""One cuDNN on one real or described GPU: runs problems, and judges what the worker measured."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from functools import cached_property
+from os import PathLike
+from types import TracebackType
+from typing import Any
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.files.atomic import replacing
+from cudnndiag.core.gpus.target import DEFAULT_TARGET, is_target_file, load_target
+from cudnndiag.core.protocol import Event, Run, Start, StartFailure
+from cudnndiag.core.results.evidence import FAULTS, Attempt, Case, Environment
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.settings import Settings
+from cudnndiag.core.subjects import Problem
+from cudnndiag.install import locate, parts, system
+from cudnndiag.live.attempts import attempt_of, relevant
+from cudnndiag.live.workers.connection import Worker
+from cudnndiag.ops.registry import runnable
+from cudnndiag.rules.attempts import architecture
+from cudnndiag.rules.attempts.diagnose import verdict_of
+from cudnndiag.rules.attempts.target_memory import judged_by_memory
+from cudnndiag.rules.installations import start_failures
+
+
+def worker_settings(settings: Settings, copy: locate.Copy | None, python: locate.Interpreter) -> Start:
+    # The default copy is left to load as it would in the user's program, so that a mix-up shows.
+    named = locate.sub_libraries(copy) if copy and settings.cudnn else {}
+    loaded_first = [*locate.companions(copy, python), *parts.steered_parts(copy, python)] if copy else []
+    target = load_target(settings.target or DEFAULT_TARGET)
+    return {
+        "library": str(copy.library) if copy else None,
+        "preload": [str(file) for name, file in named.items() if not name.startswith("adv")],
+        "companions": [str(file) for file in loaded_first],
+        # Until it is told otherwise, cuDNN's CUDA runtime would turn to the first GPU.
+        "load_ahead": copy is not None and settings.target is None and settings.device == 0,
+        "device": settings.device,
+        "target": target.description,
+        "target_named": settings.target is not None,
+        "least_memory": target.least_memory,
+    }
+
+
+def check_settings(settings: Settings) -> None:
+    """Raises what a session would, for a command that opens one only after long work."""
+    locate.interpreter(settings.python)
+    load_target(settings.target or DEFAULT_TARGET)
+    if settings.cudnn:
+        locate.named_copy(settings.cudnn)
+
+
+def run_request(problem: Problem, api: str, every: bool = False, timed: bool = False, traced: bool = False) -> Run:
+    return Run(
+        request="run",
+        operation=problem.kind,
+        problem=problem.to_message(),
+        api=api,
+        every=every,
+        timed=timed,
+        traced=traced,
+    )
+
+
+class Session:
+    """The child starts at once, and loads its libraries while the parent does other things."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.python = locate.interpreter(settings.python)
+        self.copy = locate.named_copy(settings.cudnn) if settings.cudnn else locate.default_copy(self.python)
+        self.worker = Worker(worker_settings(settings, self.copy, self.python), settings.timeout)
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.worker.close()
+
+    @cached_property
+    def _start(self) -> Event:
+        ready = self.worker.ready()
+        failure = ready.get("failure", StartFailure())
+        if failure.get("stage") == "device":
+            raise InputError(failure["message"])
+        if failure.get("stage") == "target" and is_target_file(self.settings.target or ""):
+            raise InputError(f"cuDNN does not accept the device that {self.settings.target} describes.")
+        return ready
+
+    @property
+    def started(self) -> bool:
+        """Whether the child has answered. After an interrupt, one that has not must be asked nothing."""
+        return "_start" in vars(self)
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self._start["facts"].get("real_gpu"))
+
+    @cached_property
+    def environment(self) -> Environment:
+        facts: Mapping[str, Any] = self._start["facts"]
+        environment = Environment(
+            **{field.name: facts[field.name] for field in fields(Environment) if field.name in facts}
+        )
+        if not self.on_gpu and environment.gpu:
+            target = load_target(self.settings.target or DEFAULT_TARGET)
+            environment.target, environment.target_approximate = target.name, target.approximate
+            environment.memory_least = target.least_memory
+        system.describe_machine(environment, self.on_gpu)
+        environment.frameworks = system.installed_frameworks(self.python.folders)
+        return environment
+
+    @cached_property
+    def failure(self) -> Finding | None:
+        """Why nothing can be run at all."""
+        if "failure" in self._start:
+            return start_failures.failure(self._start["failure"], self.environment, self.copy and self.copy.library)
+        if self.settings.target is not None:
+            return architecture.unserved(self.environment)
+        return start_failures.no_cudnn(self.python, self.environment) if self.on_gpu and self.copy is None else None
+
+    def note_libraries(self) -> None:
+        """cuDNN loads its parts on first use, so the list is complete only after the work."""
+        if self.copy:
+            self.environment.libraries = self.worker.ask("libraries").get("libraries", self.environment.libraries)
+
+    def save_trace(self, path: str | PathLike[str] | None, append: bool = False) -> None:
+        try:
+            if path is not None:
+                with open(path, "ab") if append else replacing(path) as destination:
+                    self.worker.save_trace(destination)
+        except OSError as error:
+            raise InputError(f"the log cannot be saved as {path}: {error.strerror}.") from None
+
+    def run(self, problem: Problem, every: bool = False, timed: bool = False, traced: bool = False) -> Case:
+        case = Case(problem)
+        for api in problem.apis:
+            case.attempts += self._attempts(problem, run_request(problem, api, every, timed, traced))
+        case.verdict = verdict_of(case)
+        case.executions = sum(not attempt.step for attempt in case.having("ok", *FAULTS)) if self.on_gpu else 0
+        return case
+
+    def _attempts(self, problem: Problem, request: Run) -> list[Attempt]:
+        operation, api, environment = runnable(problem), request["api"], self.environment
+        answer = operation.answer_unasked(problem, api, environment, self.on_gpu)
+        if answer is None and self.copy is None:
+            answer = operation.by_rules(problem, api, environment)
+        if answer:
+            return [answer if self.on_gpu else judged_by_memory(problem, answer, environment)]
+        attempts = [attempt_of(each, problem, api, environment, self.on_gpu) for each in self.worker.attempts(request)]
+        if not self.on_gpu:
+            attempts = [judged_by_memory(problem, attempt, environment) for attempt in attempts]
+        return relevant(attempts, request["every"])

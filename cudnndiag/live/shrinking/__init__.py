@@ -1,0 +1,1 @@
+"""Makes a failure as small as it can be."""

@@ -1,0 +1,1 @@
+"""Times operations, and looks for faster ways to run them."""

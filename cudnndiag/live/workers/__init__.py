@@ -1,0 +1,1 @@
+"""Starting, asking and ending the child processes in which cuDNN runs."""

@@ -1,0 +1,127 @@
+"""One worker process: started, spoken to, and always cleaned up."""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+from cudnndiag.core.protocol import Event
+from cudnndiag.live.workers.scratch import unusable
+
+_BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
+# Neither the script's folder nor the current one may shadow a module. Python 3.10 has no -P for that.
+_WITHOUT_P = """import sys
+sys.path[:] = filter(None, sys.path)
+__file__ = sys.argv[0] = sys.argv.pop(1)
+exec(compile(open(__file__, "rb").read(), __file__, "exec"))"""
+_PYTHON_FLAGS = ["-S", "-P"] if sys.version_info >= (3, 11) else ["-S", "-c", _WITHOUT_P]
+_MOST_OUTPUT = 4000
+_EXIT_SECONDS = 30
+
+
+def logging_variables(destination: Path, per_process: bool = False) -> dict[str, str]:
+    """Every version's way to ask for the full log. cuDNN passes the destination through strftime."""
+    name = str(destination).replace("%", "%%") + (".%i" if per_process else "")
+    switches = {f"CUDNN_LOG{kind}_DBG": "1" for kind in ("INFO", "WARN", "ERR")}
+    return switches | {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGDEST_DBG": name}
+
+
+class Child:
+    def __init__(self, folder: Path, name: str, module: str, device: int | None = None) -> None:
+        """Runs a module of `worker`, with a context on `device` in the making."""
+        self.trace = folder / f"{name}.log"
+        self._output = folder / f"{name}.out"
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        try:
+            output = self._output.open("wb")
+        except OSError as error:
+            raise unusable(error) from None
+        with output:
+            # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
+            self._process = subprocess.Popen(
+                [sys.executable, *_PYTHON_FLAGS, _BOOT, module, *([] if device is None else [str(device)])],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=os.environ | logging_variables(self.trace) | {"CUDNNDIAG_TRACE": str(self.trace)},
+                start_new_session=True,
+            )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                with suppress(ValueError):  # a line cut off by the child's death, or printed by a site hook
+                    if isinstance(event := json.loads(line), dict):
+                        self._events.put(cast(Event, event))
+        self._events.put(None)
+
+    def send(self, request: Mapping[str, object]) -> None:
+        assert self._process.stdin
+        with suppress(OSError):  # `receive` reports the death
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def receive(self, timeout: float) -> Event:
+        """The next event. `died` and `timeout` are made up here, and mean that the child is gone."""
+        try:
+            event = self._events.get(timeout=timeout)
+        except queue.Empty:
+            self.kill()
+            return {"event": "timeout", "how": f"the process was stopped after {timeout:g} s without an answer"}
+        if event is not None:
+            return event
+        self._wait()
+        self.kill()
+        code = self._process.returncode
+        how = f"was ended by {signal_name(-code)}" if code < 0 else f"exited with {code}"
+        return {"event": "died", "how": f"the process {how}"}
+
+    def output(self) -> str:
+        """The end of what it printed."""
+        try:
+            return self._output.read_bytes()[-_MOST_OUTPUT:].decode(errors="replace").strip()
+        except OSError as error:
+            raise unusable(error) from None
+
+    def trace_between(self, start: int, end: int | None, most: int) -> str:
+        try:
+            with self.trace.open("rb") as file:
+                end = file.seek(0, os.SEEK_END) if end is None else end
+                start = file.seek(max(start, end - most))
+                return file.read(max(0, end - start)).decode(errors="replace")
+        except OSError:
+            return ""
+
+    def kill(self) -> None:
+        """Waits for its end too, since in a container nobody else may collect an orphan."""
+        self._process.kill()
+        with suppress(OSError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        self._wait()
+
+    def _wait(self) -> None:
+        """A process stuck in the driver outlives even SIGKILL. Popen's own timeout polls, and is up to 50 ms late."""
+        waiting = threading.Thread(target=self._process.wait, daemon=True)
+        waiting.start()
+        waiting.join(_EXIT_SECONDS)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

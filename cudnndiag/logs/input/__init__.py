@@ -1,0 +1,1 @@
+"""Files, archives and standard input to text."""

@@ -1,0 +1,138 @@
+"""Feeds text of any mix of formats to the readers."""
+
+from collections.abc import Iterable, Sequence
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.files.kinds import PROGRAM, kind_of, wrong_kind
+from cudnndiag.core.results.report import Progress, no_progress
+from cudnndiag.core.words import listing, plural
+from cudnndiag.logs.input.json_text import Document
+from cudnndiag.logs.input.source import Reader, sources
+from cudnndiag.logs.lines.scanner import Piece, Scanner
+from cudnndiag.logs.lines.sieve import Sieve
+from cudnndiag.logs.observed import Observed
+from cudnndiag.logs.pastes import PasteReader, alarms
+from cudnndiag.logs.trace.log_reader import LogReader
+
+
+class Stream:
+    """One file or pipe. Several may be open on the same `observed` at once."""
+
+    def __init__(self, observed: Observed, label: str) -> None:
+        self._observed, self._label = observed, label
+        self._document, self._scanner = Document(label, observed.lose), Scanner(label, observed.lose)
+        self._sieve = Sieve(self._note_repeats)
+        # Containers number their processes alike, so each writer is followed on its own.
+        self._readers: dict[int, tuple[LogReader, PasteReader]] = {}
+
+    def feed(self, text: str) -> None:
+        for part in self._document.feed(text):
+            self._scan(self._sieve.feed(part))
+
+    def finish(self) -> None:
+        for part in self._document.finish():
+            self._scan(self._sieve.feed(part))
+        self._scan(self._sieve.finish())
+        self._take(self._scanner.finish())
+        for log, pastes in self._readers.values():
+            log.finish()
+            pastes.finish()
+
+    def _note_repeats(self) -> None:
+        self._observed.notices[
+            "A message that was repeated very often was not read each time, so its count is too low."
+        ] = None
+
+    def _scan(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            self._take(self._scanner.feed(text))
+
+    def _take(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            if piece.logged_as_error:
+                alarms.read(piece.logged_as_error, self._observed)
+            if piece.dropped:
+                self._observed.dropped += piece.dropped
+                self._observed.lose(f"Some records of {self._label} could not be read.")
+            if piece.writer not in self._readers:
+                self._readers[piece.writer] = (
+                    LogReader(self._observed),
+                    PasteReader(self._observed, self._scanner.ranks),
+                )
+            log, pastes = self._readers[piece.writer]
+            log.read(piece.records)
+            pastes.read(piece.other)
+
+
+def read_text(text: str) -> Observed:
+    observed = Observed()
+    stream = Stream(observed, "the text")
+    for start in range(0, len(text), 1 << 18):
+        stream.feed(text[start : start + (1 << 18)])
+    stream.finish()
+    return _recognised(observed, "the text")
+
+
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a large block, it stops giving each batch's memory back and faulting it in again."""
+    bytes(1 << 22)
+
+
+def read_paths(paths: Sequence[str], progress: Progress = no_progress) -> Observed:
+    observed = Observed()
+    try:
+        return _read_paths(paths, observed, progress)
+    except KeyboardInterrupt:
+        observed.interrupted = True
+        observed.lose("The rest of the input was not read.")
+        return observed
+
+
+def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress) -> Observed:
+    found = sources(paths)
+    _keep_freed_memory()
+    sizes = [source.size for source in found]
+    total = None if None in sizes else sum(filter(None, sizes))
+    done, is_cut_short = 0, False
+    skipped: list[str] = []
+    for source, size in zip(found, sizes, strict=True):
+        if source.named and (kind := kind_of(source.path)) and not kind.may_be_log:
+            if len(found) == 1:
+                raise wrong_kind(source.path, kind, "a log")
+            observed.notices[f"{source.path} is {kind.what}, so it was not read."] = None
+            continue
+        reader, has_text = Reader(source), False
+        for label, chunks in reader.texts():
+            stream, has_text = Stream(observed, label), True
+            try:
+                for text in chunks:
+                    stream.feed(text)
+                    progress(f"reading {label}", done + reader.position, total)
+            except KeyboardInterrupt:
+                stream.finish()  # it holds the last messages back
+                raise
+            stream.finish()
+        done += size or 0
+        # A process that logged nothing leaves an empty file, which must not spoil the others.
+        refusals = reader.skipped or (reader.empty if len(found) == 1 else [])
+        if source.named and refusals and not has_text and not reader.cut_short:
+            raise InputError(refusals[0])
+        skipped += reader.skipped
+        for sentence in reader.cut_short:
+            observed.lose(sentence)
+            is_cut_short = True
+    if skipped:
+        observed.lose(f"{plural(len(skipped), 'file')} skipped; the first: {skipped[0]}")
+    if is_cut_short:
+        return observed  # even with nothing recognised: the log may have been in the part that is missing
+    if not observed.recognised and len(found) == 1 and kind_of(found[0].path) is PROGRAM:
+        raise wrong_kind(found[0].path, PROGRAM, "a log")
+    names = [source.label for source in found] if len(found) < 4 else [plural(len(found), "file")]
+    return _recognised(observed, listing(names))
+
+
+def _recognised(observed: Observed, what: str) -> Observed:
+    if not observed.recognised:
+        more = "".join(f" {notice}" for notice in (*observed.gaps, *observed.notices))
+        raise InputError(f"nothing in {what} is a cuDNN log or error; `cudnndiag run -- PROGRAM` makes a log.{more}")
+    return observed

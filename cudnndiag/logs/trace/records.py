@@ -1,0 +1,123 @@
+"""One record of cuDNN's log. Indentation may be gone, so descriptors are told apart by their types alone."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from cudnndiag.core.cudnn.engine_names import KNOB_PREFIX, knob_name, knob_number
+from cudnndiag.core.cudnn.reasons import Frame, frames
+from cudnndiag.core.cudnn.status import STATUS_NAMES, status_name, version_text
+from cudnndiag.core.subjects import Knobs
+from cudnndiag.logs.numbers import number_in
+
+HEADER = re.compile(r"(?:([IWE])! +)?CuDNN \(v(\d{4,6})(?: \d{1,9})?\) function (\w{1,200})\(\) called:")
+UNKNOWN_CALL = "cudnn"
+_OWNER = re.compile(r"Process=(\d+); Thread=(\d+)")
+_FIELD = re.compile(
+    r"^(?:[iwe]!)? *([\w=\[\]]*): (?:type=([\w ]+)(?:: *$|; \w+=(.*);)|location=\w+; addr=(\w+);)", re.MULTILINE
+)
+_EXECUTION = re.compile(
+    r"cudnn(?:BackendExecute|(?!Get|Set|Find)\w*(?:Forward|Backward)\w*|CTCLoss\w*|FusedOpsExecute"
+    r"|(?:Reduce|Op|Add|Scale|Transform)Tensor(?:Ex)?)"
+)
+
+
+class Section(NamedTuple):
+    """A descriptor, and the plain fields that follow it up to the next one."""
+
+    name: str
+    type: str
+    fields: dict[str, str]
+
+
+class Record:
+    def __init__(self, header: re.Match[str], text: str) -> None:
+        self.text = text.strip()
+        self.level, self.function = header[1] or "I", header[3]
+        self.version = _version(header[2])
+        self.find_drawing: Callable[[Record], str | None] | None = None  # set by whoever has the records around it
+        self.drawing_was_read = False
+        self.is_execution = _is_execution(self.function)
+        match = _OWNER.match(self.text, max(self.text.rfind("Process="), 0))
+        self.owner = (match[1], match[2]) if match else None  # its process and thread; None if it was cut short
+
+    def drawing(self) -> str | None:
+        """The text with the JSON of this record's graph. Finding it costs time, so it is asked for only at need."""
+        self.drawing_was_read = True
+        return self.find_drawing(self) if self.find_drawing else None
+
+    @property
+    def time(self) -> str:
+        """As it is written, since few are ever compared. Empty if it has none."""
+        start = self.text.rfind("! Time: ")
+        return self.text[start + 8 : start + 34] if start >= 0 else ""
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        return frames(self.text)
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        sections = [Section("", "", {})]
+        for name, type_, value, address in _FIELD.findall(self.text):
+            if not value and not address:
+                sections.append(Section(name, type_, {}))
+            elif sections[-1].fields.setdefault(name, value or address) != (value or address) and name == "dimA":
+                return [Section("", "", {})]  # two writers' lines, mixed
+        return sections
+
+    @cached_property
+    def fields(self) -> dict[str, str]:
+        """Every plain field, for the names that occur once. The first wins."""
+        return {name: value for section in reversed(self.sections) for name, value in section.fields.items()}
+
+    @property
+    def returned(self) -> str | None:
+        """The status, in the second record that cuDNN 9.19 and later write for a call."""
+        if self.level != "I" or self.function == "cudnnGetErrorString" or "status: type=" not in self.text[:400]:
+            return None
+        return logged_status(self.sections[0].fields.get("status", ""))
+
+
+@lru_cache(maxsize=64)
+def _version(digits: str) -> str | None:
+    return version_text(int(digits)) if int(digits) else None
+
+
+@lru_cache(maxsize=1024)
+def _is_execution(function: str) -> bool:
+    return bool(_EXECUTION.fullmatch(function))
+
+
+def logged_status(value: str) -> str | None:
+    name, _, number = value.partition(" (")
+    if name in STATUS_NAMES:
+        return name
+    return status_name(int(number[:-1])) if number[:-1].isdecimal() and len(number) < 8 else None
+
+
+def record_at(text: str, start: int) -> Record | None:
+    """The record whose line starts there, in a clean text."""
+    header = HEADER.match(text, start)
+    end = text.find("! CuDNN (v", header.end()) if header else -1
+    return header and Record(header, text[start : end - 1] if end > 0 else text[start:])
+
+
+def records_in(text: str) -> Iterator[Record]:
+    for header in HEADER.finditer(text):
+        if record := record_at(text, header.start()):
+            yield record
+
+
+def knobs_of(record: Record) -> Knobs:
+    return chosen_knobs(record.fields)
+
+
+def chosen_knobs(fields: dict[str, str]) -> Knobs:
+    chosen = [(knob_number(name), number_in(value)) for name, value in fields.items() if name.startswith(KNOB_PREFIX)]
+    return tuple(
+        (knob_name(knob), value)
+        for knob, value in sorted((knob, value) for knob, value in chosen if knob is not None and value is not None)
+        if value != -1  # not set
+    )

@@ -1,0 +1,87 @@
+"""Finds the call that a traceback belongs to, and tells whether that call failed. The record's letter does not."""
+
+import re
+from typing import NamedTuple
+
+from cudnndiag.core.cudnn.status import SUCCESS, is_kind
+from cudnndiag.core.results.evidence import ENGINE_SEARCH
+from cudnndiag.logs.trace.records import Record, record_at
+
+_MOST_CANDIDATES = 200
+# Seen in calls that went on to succeed.
+_HARMLESS = re.compile(r"canRunSemiPersist|Desc->isNHWC\(\)|HEUR_MODE_B does not support|get[XYW]Descriptor\(conv")
+# The frame that a legacy execution ends with when it gives up.
+_GAVE_UP = re.compile(r"make_convolution_plan|validateVariantPack|plan\.execute|workSpaceSizeInBytes")
+
+
+class Context(NamedTuple):
+    arguments: Record | None = None
+    returned: str | None = None
+    reached_engine: bool = False
+
+
+def call_of(record: Record) -> str:
+    return ENGINE_SEARCH if record.function.startswith(ENGINE_SEARCH) else record.function
+
+
+def context_of(record: Record, before: str, end: int) -> Context:
+    """From the same thread's earlier records, which lie in `before` up to `end`."""
+    returned, position = record.returned, end
+    if call_of(record) == ENGINE_SEARCH:
+        return Context(returned=returned)
+    for _ in range(_MOST_CANDIDATES):
+        position = before.rfind(f" function {record.function}() called:", 0, position)
+        earlier = record_at(before, before.rfind("\n", 0, position) + 1) if position >= 0 else None
+        if earlier is None:
+            break
+        if record.owner and earlier.owner not in (None, record.owner):
+            continue
+        if earlier.level != "I":
+            break  # what lies before it belongs to an earlier call
+        if earlier.returned is None:
+            return Context(earlier, returned, _reached_engine(record, before, position, end))
+        if returned:
+            break
+        returned = earlier.returned
+    return Context(returned=returned)
+
+
+def _reached_engine(record: Record, text: str, start: int, end: int) -> bool:
+    for match in re.finditer(r"I! [^\n]* function cudnnBackendExecuteInternal", text[start:end]):
+        internal = record_at(text, start + match.start())
+        if internal and internal.owner == record.owner:
+            return True
+    return False
+
+
+def status_of(record: Record, context: Context) -> str:
+    """What the call returned, or else the outermost status of its traceback."""
+    statuses = [frame.status for frame in record.frames if frame.status != SUCCESS]
+    return context.returned or (statuses[-1] if statuses else SUCCESS)
+
+
+def recovered(record: Record, context: Context) -> bool:
+    status = status_of(record, context)
+    if record.level == "E" and not record.frames and not context.returned:
+        return False  # cut off before its first line
+    if context.returned or status == SUCCESS:
+        return status == SUCCESS
+    reasons = [frame.reason for frame in record.frames if frame.status != SUCCESS]
+    if "Destroy" in record.function or _HARMLESS.search(reasons[-1]):
+        return True
+    if any("getHeurFunc" in reason for reason in reasons) and is_kind(status, "NOT_INITIALIZED"):
+        return True
+    if _GAVE_UP.search(reasons[-1]):
+        return False
+    internal = any("Descriptor(conv" in reason for reason in reasons)
+    return is_kind(status, "NOT_SUPPORTED") and (context.reached_engine or internal)
+
+
+def may_be_a_search(record: Record, status: str | None) -> bool:
+    """Whether a healthy program logs the same on its way to an engine."""
+    if call_of(record) == ENGINE_SEARCH:
+        return True
+    if "Algorithm" in record.function:
+        return not is_kind(status, "BAD_PARAM", "EXECUTION_FAILED")
+    gave_up = record.is_execution and any(_GAVE_UP.search(frame.reason) for frame in record.frames[-1:])
+    return is_kind(status, "NOT_SUPPORTED") and not gave_up

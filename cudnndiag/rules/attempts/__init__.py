@@ -1,0 +1,1 @@
+"""From the attempts at one operation to its findings."""

@@ -1,0 +1,1 @@
+"""From changes that might help to the fixes that a report offers."""

@@ -1,0 +1,196 @@
+"""Whether a whole installation suits its surroundings: the frameworks, the driver, the GPU and the environment."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cudnndiag.core.cudnn.status import version_tuple
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.finding import Finding, Fix
+from cudnndiag.core.words import shorten, size
+from cudnndiag.install import parts, repairs
+from cudnndiag.install.inventory import Inventory
+from cudnndiag.install.linker import SEARCH_VARIABLE
+from cudnndiag.install.survey import Survey
+from cudnndiag.install.wheels import CudnnRequirement
+from cudnndiag.rules.attempts.architecture import LAST_FOR_OLD_GPUS, OLDEST_SM, is_dropped
+from cudnndiag.rules.attempts.known_faults import faults_of
+
+_LEAST_DRIVER = {12: "525.60.13", 13: "580.65.06"}
+_LITTLE_MEMORY = 1 << 30
+_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "chooses and renumbers the GPUs",
+    "CUDA_LAUNCH_BLOCKING": "makes every kernel wait, which is slow",
+    "CUDA_MODULE_LOADING": "decides when kernels load; EAGER takes much more GPU memory",
+    "NVIDIA_TF32_OVERRIDE": "at 0, keeps f32 convolutions off the tensor cores",
+    "CUDNN_LIB_CONFIG": "chooses which parts of cuDNN are used, and so which engines there are",
+    "CUDNN_FORWARD_COMPAT_DISABLE": "stops cuDNN from running on GPUs newer than itself",
+    "CUDNN_CONV_WSCAP_DBG": "caps the workspace, which rules algorithms out",
+    "CUDNN_ERRATA_JSON_FILE": "blocks engines, in frameworks that use cudnn-frontend",
+    "CUDNN_LOGLEVEL_DBG": "turns cuDNN's log on, which at level 3 takes megabytes a step",
+    "CUDNN_LOGINFO_DBG": "turns cuDNN's log on, which takes megabytes a step",
+    "TORCH_CUDNN_V8_API_DISABLED": "makes PyTorch use the legacy API",
+    "TF_CUDNN_DETERMINISTIC": "limits TensorFlow to deterministic algorithms",
+    "TF_CUDNN_USE_AUTOTUNE": "switches TensorFlow's autotuning",
+    "LD_PRELOAD": "loads libraries ahead of all others",
+}
+
+
+def frameworks(survey: Survey, inventory: Inventory, requirements: list[CudnnRequirement]) -> Iterator[Finding]:
+    # Parts from another folder are a finding of their own, and their version is not this copy's.
+    mixed = any(file and not survey.is_own(file) for file in survey.parts.values())
+    version, cuda = (survey.version, None) if mixed else (inventory.version, inventory.cuda)
+    if version is None:
+        return
+    loaded = version_tuple(version)
+    for asked in requirements:
+        usable = asked.runs_with(loaded, cuda)
+        if usable and (loaded == asked.least or version in asked.wheel.specifier):
+            continue
+        build = "" if cuda in (None, asked.cuda) else f" for CUDA {cuda}"
+        yield Finding(
+            "framework-mismatch",
+            f"{asked.asker} asks for {asked.requirement}, but cuDNN {version}{build} would load",
+            ["It should work, but it is not what the framework was tested with."] if usable else [],
+            severity="warning" if usable else "error",
+            fixes=repairs.for_framework(survey, asked, requirements),
+        )
+
+
+def shadowing(winner: Survey, others: list[Survey]) -> Iterator[Finding]:
+    variable = winner.copy.source
+    all_own = all(file and winner.is_own(file) for file in winner.parts.values())
+    if all_own and variable != "--cudnn" and (rival := parts.rival_graph(winner.parts, winner.major)):
+        yield Finding(
+            "shadowed-library",
+            f"parts of another cuDNN can load from {rival.parent}",
+            ["That happens in a program that makes a descriptor before it makes its cuDNN handle."],
+            severity="warning",
+            fixes=[repairs.unshadow(rival.parent, winner.copy.folder)],
+        )
+    for other in others:
+        if (
+            variable in (SEARCH_VARIABLE, "LD_PRELOAD")
+            and other.copy.source in ("wheel", "conda")
+            and other.version != winner.version
+        ):
+            fix = (
+                repairs.unshadow(winner.copy.folder, other.copy.folder)
+                if variable == SEARCH_VARIABLE
+                else repairs.without_folder(winner.copy.folder, variable)
+            )
+            yield Finding(
+                "shadowed-library",
+                f"{variable} puts cuDNN {winner.version} before the environment's own {other.version}",
+                ["Even where a framework opens its own libcudnn, as PyTorch does, the parts can come from there."],
+                severity="warning",
+                fixes=[fix],
+            )
+
+
+def hardware(survey: Survey, inventory: Inventory, environment: Environment) -> Iterator[Finding]:
+    driver, sm = version_tuple(environment.driver_version or ""), environment.sm
+    version, cuda = version_tuple(inventory.version or ""), inventory.cuda
+    if driver and cuda and driver[0] < cuda:
+        least = f", from driver {_LEAST_DRIVER[cuda]}" if cuda in _LEAST_DRIVER else ""
+        served = driver[0]
+        # Every release for CUDA 13 has a twin for 12, but those for 11 ended earlier.
+        same = f"=={inventory.version}.*" if served >= 12 else f"=={survey.major}.*"
+        build = f"for CUDA {served}"
+        yield Finding(
+            "driver-too-old",
+            f"this cuDNN is built for CUDA {cuda}{least}, but the driver serves only CUDA {environment.driver_version}",
+            fixes=[
+                Fix("upgrade the driver"),
+                repairs.other_cudnn(survey, f"install cuDNN's build {build}", served, same, build),
+            ],
+        )
+    if sm is None or not version:
+        return
+    if is_dropped(sm, version):
+        yield _gpu_too_old(survey, inventory, environment.gpu, sm)
+    elif inventory.newest_sm and sm // 10 > inventory.newest_sm // 10:
+        newer = f">={version[0]}.{version[1] + 1}"
+        yield Finding(
+            "unsupported-gpu",
+            f"{environment.gpu} (sm{sm}) is newer than this cuDNN, which knows up to sm{inventory.newest_sm}",
+            ["At best it runs slowly, through kernels that the driver compiles."],
+            severity="warning",
+            fixes=[repairs.other_cudnn(survey, "install a newer cuDNN", max(cuda or 0, 12), newer, f"for sm{sm}")],
+        )
+
+
+def _gpu_too_old(survey: Survey, inventory: Inventory, gpu: str | None, sm: int) -> Finding:
+    if sm < OLDEST_SM:
+        fix = Fix("use a newer GPU, since no cuDNN 9 runs on this one")
+    else:
+        last = LAST_FOR_OLD_GPUS
+        summary = f"install cuDNN {last}, which runs from sm{OLDEST_SM}"
+        fix = repairs.other_cudnn(survey, summary, 12, f"=={last}.*", f"with cuDNN {last} or earlier")
+    return Finding("unsupported-gpu", f"cuDNN {inventory.version} does not support {gpu} (sm{sm})", fixes=[fix])
+
+
+def no_driver(kernel_module: bool) -> Finding:
+    if not kernel_module:
+        return Finding("no-gpu", "there is no NVIDIA driver (libcuda.so.1), so nothing was executed", severity="note")
+    return Finding(
+        "missing-dependency",
+        "libcuda.so.1 is missing, though NVIDIA's kernel module is loaded",
+        fixes=[Fix("install the driver's libraries; start a container with --gpus all")],
+    )
+
+
+def memory_holders(gpus: list[dict[str, Any]]) -> list[str]:
+    """For the GPUs that are nearly full, and those that do not say how full they are."""
+    lines = []
+    for index, gpu in enumerate(gpus):
+        largest = sorted(gpu["holders"], key=lambda holder: -(holder["bytes"] or 0))[:5]
+        holders = [f"process {each['pid']} ({each['name']}) holds {_held(each['bytes'])}" for each in largest]
+        if not gpu["total"]:
+            if holders:
+                lines += [f"GPU {index} does not report its free memory.", *holders]
+        elif gpu["free"] < _LITTLE_MEMORY:
+            lines.append(f"GPU {index} has {size(gpu['free'])} free of {size(gpu['total'])}.")
+            lines += holders or ["The process that holds it is not visible from here, and may be in another container."]
+    return lines
+
+
+def _held(count: int | None) -> str:
+    return "an unknown amount" if count is None else size(count)
+
+
+def little_memory(environment: Environment) -> Iterator[Finding]:
+    if environment.memory_free is not None and environment.memory_free < _LITTLE_MEMORY:
+        yield Finding(
+            "gpu-full", f"{environment.gpu} has only {size(environment.memory_free)} free", severity="warning"
+        )
+
+
+def variables(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
+    for name, effect in _VARIABLES.items():
+        if name not in environ:
+            continue
+        value = environ[name]
+        finding = Finding("environment-variable", f"{name}={shorten(value, 200)} {effect}", severity="note")
+        if name == "CUDA_VISIBLE_DEVICES" and value.strip() in ("", "-1"):
+            finding.message, finding.severity = f"{name}={value} hides every GPU", "warning"
+        elif name == "CUDNN_ERRATA_JSON_FILE" and not Path(value).is_file():
+            finding.message, finding.severity = f"{name}={shorten(value, 200)} names no file", "warning"
+        if finding.severity == "warning":
+            finding.fixes = [Fix("unset it", f"unset {name}")]
+        yield finding
+
+
+def known_faults(environment: Environment) -> Iterator[Finding]:
+    faults = list(faults_of(environment))
+    if faults:
+        details = [(f"on sm{fault['sm']}, " if "sm" in fault else "") + fault["effect"] for fault in faults]
+        fix = Fix(
+            "verify your own program's operations",
+            "cudnndiag run --replay -- python your_program.py",
+            is_next_step=True,
+        )
+        yield Finding(
+            "known-fault", f"cuDNN {environment.cudnn_version} has known faults", details, "warning", fixes=[fix]
+        )

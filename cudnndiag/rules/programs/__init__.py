@@ -1,0 +1,1 @@
+"""From what was seen inside a running program to findings."""

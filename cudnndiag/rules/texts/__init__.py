@@ -1,0 +1,1 @@
+"""From what was read in logs and pastes to findings."""

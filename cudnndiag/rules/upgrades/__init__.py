@@ -1,0 +1,1 @@
+"""What got better or worse since another cuDNN, or since an earlier report."""

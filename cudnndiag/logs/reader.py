@@ -1,6 +1,6 @@
 """What an operation gives the readers of text: `READER` in its module `reader`."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -68,13 +68,13 @@ def readers() -> list[Reader]:
     return [part_of(name, "reader", "READER") for name in OPERATIONS]
 
 
-def arguments_of(record: Record) -> Arguments | None:
-    return next(filter(None, (reader.arguments(record) for reader in readers())), None)
+def arguments_of(record: Record, readers: Sequence[Reader]) -> Arguments | None:
+    return next(filter(None, (reader.arguments(record) for reader in readers)), None)
 
 
-def subject_of_call(call: str) -> Subject:
-    return next(filter(None, (reader.subject_of_call(call) for reader in readers())), Unknown())
+def subject_of_call(call: str, readers: Sequence[Reader]) -> Subject:
+    return next(filter(None, (reader.subject_of_call(call) for reader in readers)), Unknown())
 
 
-def subject_near(mention: Mention) -> Subject:
-    return next(filter(None, (reader.subject_near(mention) for reader in reversed(readers()))), Unknown())
+def subject_near(mention: Mention, readers: Sequence[Reader]) -> Subject:
+    return next(filter(None, (reader.subject_near(mention) for reader in reversed(readers))), Unknown())

@@ -7,18 +7,21 @@ from cudnndiag.core.files.kinds import PROGRAM, kind_of, wrong_kind
 from cudnndiag.core.results.report import Progress, no_progress
 from cudnndiag.core.words import listing, plural
 from cudnndiag.logs.input.json_text import Document
-from cudnndiag.logs.input.source import Reader, sources
+from cudnndiag.logs.input.source import SourceTexts, sources
 from cudnndiag.logs.lines.scanner import Piece, Scanner
 from cudnndiag.logs.lines.sieve import Sieve
 from cudnndiag.logs.observed import Observed
 from cudnndiag.logs.pastes import PasteReader, alarms
+from cudnndiag.logs.reader import Reader
+from cudnndiag.logs.reader import readers as registered
 from cudnndiag.logs.trace.log_reader import LogReader
 
 
 class Stream:
     """One file or pipe. Several may be open on the same `observed` at once."""
 
-    def __init__(self, observed: Observed, label: str) -> None:
+    def __init__(self, observed: Observed, label: str, *, readers: Sequence[Reader] | None = None) -> None:
+        self._operations = readers or registered()
         self._observed, self._label = observed, label
         self._document, self._scanner = Document(label, observed.lose), Scanner(label, observed.lose)
         self._sieve = Sieve(self._note_repeats)
@@ -56,17 +59,17 @@ class Stream:
                 self._observed.lose(f"Some records of {self._label} could not be read.")
             if piece.writer not in self._readers:
                 self._readers[piece.writer] = (
-                    LogReader(self._observed),
-                    PasteReader(self._observed, self._scanner.ranks),
+                    LogReader(self._observed, self._operations),
+                    PasteReader(self._observed, self._scanner.ranks, self._operations),
                 )
             log, pastes = self._readers[piece.writer]
             log.read(piece.records)
             pastes.read(piece.other)
 
 
-def read_text(text: str) -> Observed:
+def read_text(text: str, *, readers: Sequence[Reader] | None = None) -> Observed:
     observed = Observed()
-    stream = Stream(observed, "the text")
+    stream = Stream(observed, "the text", readers=readers)
     for start in range(0, len(text), 1 << 18):
         stream.feed(text[start : start + (1 << 18)])
     stream.finish()
@@ -78,17 +81,21 @@ def _keep_freed_memory() -> None:
     bytes(1 << 22)
 
 
-def read_paths(paths: Sequence[str], progress: Progress = no_progress) -> Observed:
+def read_paths(
+    paths: Sequence[str], progress: Progress = no_progress, *, readers: Sequence[Reader] | None = None
+) -> Observed:
     observed = Observed()
     try:
-        return _read_paths(paths, observed, progress)
+        return _read_paths(paths, observed, progress, readers)
     except KeyboardInterrupt:
         observed.interrupted = True
         observed.lose("The rest of the input was not read.")
         return observed
 
 
-def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress) -> Observed:
+def _read_paths(
+    paths: Sequence[str], observed: Observed, progress: Progress, readers: Sequence[Reader] | None
+) -> Observed:
     found = sources(paths)
     _keep_freed_memory()
     sizes = [source.size for source in found]
@@ -101,9 +108,9 @@ def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress) ->
                 raise wrong_kind(source.path, kind, "a log")
             observed.notices[f"{source.path} is {kind.what}, so it was not read."] = None
             continue
-        reader, has_text = Reader(source), False
+        reader, has_text = SourceTexts(source), False
         for label, chunks in reader.texts():
-            stream, has_text = Stream(observed, label), True
+            stream, has_text = Stream(observed, label, readers=readers), True
             try:
                 for text in chunks:
                     stream.feed(text)

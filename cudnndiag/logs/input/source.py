@@ -74,7 +74,7 @@ def _in_folder(top: str) -> Iterator[Source]:
         yield Source(error.filename, named=False, obstacle=cause_of(error))
 
 
-class Reader:
+class SourceTexts:
     """The texts in one source: itself, or each file in it if it is an archive."""
 
     def __init__(self, source: Source) -> None:

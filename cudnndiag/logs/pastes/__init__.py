@@ -1,13 +1,15 @@
 """Error text of frameworks. The formats here are about no particular operation; each operation brings its own."""
 
 import re
+from collections.abc import Sequence
+from functools import partial
 
 from cudnndiag.logs.lines.ranks import Ranks
 from cudnndiag.logs.lines.signs import has_cudnn_sign, has_sign
 from cudnndiag.logs.loader import loader_statement
 from cudnndiag.logs.observed import Observed, nowhere
 from cudnndiag.logs.pastes import alarms, losses, system
-from cudnndiag.logs.reader import readers
+from cudnndiag.logs.reader import PasteFormat, Reader
 
 _BATCH = 1 << 18
 _MOST_HELD = 1 << 19  # reading this much takes about a second, in which `run` cannot end
@@ -17,7 +19,8 @@ _QUIET = 1 << 13  # this much text without a sign ends a message
 class PasteReader:
     """Holds text only while a message may be going on, since a program's output can run to gigabytes."""
 
-    def __init__(self, observed: Observed, ranks: Ranks) -> None:
+    def __init__(self, observed: Observed, ranks: Ranks, readers: Sequence[Reader]) -> None:
+        self._readers = readers
         self._observed, self._ranks = observed, ranks
         self._held = ""
 
@@ -50,9 +53,10 @@ class PasteReader:
 
         if statement := loader_statement(re.sub(r"\s+", " ", text)):
             self._observed.state(statement.name, **dict(statement.values))
-        of_operations = [read for reader in reversed(readers()) for read in reader.formats()]
+        of_operations = [read for reader in reversed(self._readers) for read in reader.formats()]
+        any_status: PasteFormat = partial(statuses.read, readers=self._readers)
         self._observed.places_of = places = Places(text, self._ranks)
-        for read in (versions.read, loaded.read, known.read, *of_operations, statuses.read, memory.read, cuda.read):
+        for read in (versions.read, loaded.read, known.read, *of_operations, any_status, memory.read, cuda.read):
             places.remove(read(places.text, self._observed))
         self._observed.places_of = nowhere
 

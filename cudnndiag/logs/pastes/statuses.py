@@ -1,12 +1,12 @@
 """Any other line with a failing status: ONNX Runtime, Caffe, Paddle, Darknet, OpenCV, or a program's own check."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cudnndiag.core.cudnn.reasons import frames
 from cudnndiag.logs.observed import Described, Failure, Observed, add_places
 from cudnndiag.logs.pastes.common import around, report_failure, statuses_in
-from cudnndiag.logs.reader import Mention, Span, subject_near
+from cudnndiag.logs.reader import Mention, Reader, Span, subject_near
 
 _CALL = re.compile(r"\b(cudnn(?!Status|GetError|Exception|Finalize\b)[A-Z]\w{3,80}) ?\(")
 _CALL_BELOW = re.compile(r"^[^\n]*\nin [^\n]{1,200}: '(cudnn[A-Z]\w{3,80}) ?\(")  # as TensorFlow and XLA print it
@@ -14,7 +14,7 @@ _LONGEST_TRACEBACK = 4000
 _REACH = 400  # of one message, within which a repeated status is the same failure
 
 
-def read(text: str, observed: Observed) -> Iterator[Span]:
+def read(text: str, observed: Observed, readers: Sequence[Reader]) -> Iterator[Span]:
     last: tuple[str, int, Failure] | None = None
     for status, span in statuses_in(text):
         if last is not None and last[0] == status and span[0] - last[1] < _REACH:
@@ -26,7 +26,7 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         line = around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2] + excerpt
         before, after = around(text, span, _LONGEST_TRACEBACK, 0), around(text, span, 0, 600)
         call, frame = _CALL.search(line) or _CALL_BELOW.search(after), next(iter(frames(line)), None)
-        described = Described(subject_near(Mention(call and call[1], line, before, after)))
+        described = Described(subject_near(Mention(call and call[1], line, before, after), readers))
         name, reason = call and call[1], frame and frame.reason
         last = (
             status,

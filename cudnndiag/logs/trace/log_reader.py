@@ -5,8 +5,9 @@ One search finds the few records that matter. The others are read only when a tr
 
 import re
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from cudnndiag.core.cudnn.reasons import commonest, innermost, unloaded_library
@@ -16,7 +17,8 @@ from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import shorten
 from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Described, Entry, Execution, Failure, Observed, Recovery
-from cudnndiag.logs.reader import Arguments, arguments_of, readers, subject_of_call
+from cudnndiag.logs.reader import Arguments, Reader, arguments_of, subject_of_call
+from cudnndiag.logs.reader import readers as registered
 from cudnndiag.logs.trace import tracebacks
 from cudnndiag.logs.trace.graph_json import Drawings, NotYetError
 from cudnndiag.logs.trace.other_engines import OtherEngines
@@ -37,8 +39,7 @@ _MOST_WAYS = 1024
 _OF_A_SEARCH = re.compile(r"descriptor: type=CUDNN_BACKEND_(?:ENGINE|EXECUTION_PLAN|KNOB)")
 
 
-@cache
-def _wanted() -> re.Pattern[str]:
+def _wanted(readers: Sequence[Reader]) -> re.Pattern[str]:
     """The start of every record that matters. Its one group is a successful execution's status."""
     of_the_graph_api = (
         r"(BackendExecute\(\) called:\ni! +status: type=\w+; val=CUDNN_STATUS_SUCCESS)|BackendExecute\("
@@ -46,7 +47,7 @@ def _wanted() -> re.Pattern[str]:
         r"|i! +(?:status: type=\w+; val=CUDNN_STATUS_(?!SUCCESS)"
         r"|descriptor: type=CUDNN_BACKEND_(?:OPERATION_CONV|OPERATIONGRAPH|EXECUTION_PLAN)))"
     )
-    calls = "|".join([of_the_graph_api, r"GetErrorString|\(", *filter(None, (each.wanted for each in readers()))])
+    calls = "|".join([of_the_graph_api, r"GetErrorString|\(", *filter(None, (each.wanted for each in readers))])
     return re.compile(
         r"CuDNN \(v(?:(?<=[WE]! CuDNN \(v)|[78]\d{3}\) function cudnnBackendExecuteInternal"
         rf"|[\d ]{{4,16}}\) function cudnn(?:{calls}))"
@@ -81,8 +82,10 @@ class _Thread:
 
 
 class LogReader:
-    def __init__(self, observed: Observed) -> None:
+    def __init__(self, observed: Observed, readers: Sequence[Reader] | None = None) -> None:
         self._observed = observed
+        self._readers = readers or registered()
+        self._wanted = _wanted(self._readers)
         self._earlier: deque[str] = deque()
         self._executing: Entry | None = None
         self._ruined: set[str | None] = set()
@@ -108,7 +111,7 @@ class LogReader:
 
     def _search(self, records: str, more_comes: bool) -> None:
         observed, self._waiting = self._observed, ""
-        for match in _wanted().finditer(records):
+        for match in self._wanted.finditer(records):
             if match[1]:  # half of all matches, and all that it can say is this
                 if self._executing:
                     self._executing.confirmed = True
@@ -188,7 +191,7 @@ class LogReader:
                 self._known[key] = self._entered(alike[0], record.version, alike[1])
                 return self._known[key]
             self._note_device(record)
-            arguments = arguments_of(record)
+            arguments = arguments_of(record, self._readers)
             if record.drawing_was_read and key == of_text:
                 self._by_drawing.add(key)
                 key += record.drawing() or ""
@@ -293,7 +296,7 @@ class LogReader:
             trace="\n\n".join(shorten(each.text, _MOST_TRACE) for each in (context.arguments, record) if each),
             logged=True,
         )
-        described = subject.arguments.described if subject else Described(subject_of_call(call))
+        described = subject.arguments.described if subject else Described(subject_of_call(call, self._readers))
         thread.unsettled = Failure(described, attempt, tracebacks.may_be_a_search(record, status), process=process)
         thread.unsettled.moment = self._observed.moment
 
@@ -330,7 +333,11 @@ class LogReader:
         so_far = observed.recoveries.get(record.function, first)
         if len(observed.recoveries) < _MOST_REMEMBERED:
             observed.recoveries[record.function] = so_far._replace(lines=so_far.lines + len(complaints))
-        if record.level == "E" and context.arguments is None and (subject := subject_of_call(record.function)).pass_:
+        if (
+            record.level == "E"
+            and context.arguments is None
+            and (subject := subject_of_call(record.function, self._readers)).pass_
+        ):
             observed.entry(Described(subject))
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 if TYPE_CHECKING:
     from cudnndiag.core.options import Syntax
     from cudnndiag.core.subjects import Problem, Subject
+    from cudnndiag.logs.reader import Reader
     from cudnndiag.ops.interface import LayerOperation, Operation, RunnableOperation
 
 
@@ -28,6 +29,11 @@ WITH_COMMANDS = tuple(name for name, registration in OPERATIONS.items() if regis
 @cache
 def part_of(name: str, module: str, attribute: str) -> Any:
     return getattr(import_module(f"cudnndiag.ops.{name}.{module}"), attribute)
+
+
+@cache
+def readers() -> tuple["Reader", ...]:
+    return tuple(part_of(name, "reader", "READER") for name in OPERATIONS)
 
 
 def syntax_named(name: str) -> "Syntax[Any]":

@@ -19,15 +19,15 @@ import os, sys
 if sys.argv[1:2] == ["serve"]:
     open({started!r}, "a").write(f"{{os.getpid()}}\\n")
     if {stand_in}:
-        from cudnndiag.worker import startup
+        from cudnndiag.worker import gpu, startup
         class Gpu:
-            name, sm, total_memory, driver_version = "stand-in", 90, 1 << 30, 13000
+            name, sm, total_memory = "stand-in", 90, 1 << 30
             def __init__(self, index): pass
-            def open_context(self): raise startup.NoDriverError
+            def open_context(self): pass
         def open_gpu(settings, facts, emit, real=startup._open_gpu):
             real(settings, facts, emit)
-            del facts["real_gpu"]
-        startup.Gpu, startup._open_gpu = Gpu, open_gpu
+        gpu.Gpu, gpu.device_count = Gpu, lambda: 1
+        startup._has_driver, startup._open_gpu = lambda facts: True, open_gpu
 """
 
 

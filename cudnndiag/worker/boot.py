@@ -1,7 +1,7 @@
-"""The script that a child runs: `python -S boot.py MODULE [DEVICE]`.
+"""The script that every child runs: `python -S boot.py MODULE ARGUMENT...` calls `main` of that module of `worker`.
 
-The driver takes a quarter of a second to make a context, so that begins first, and all else passes meanwhile. Even
-`site` waits, since the .pth files of a large environment take a twentieth of a second.
+`serve` may be given a device. The driver takes a quarter of a second to make its context, so that begins first, and
+all else passes meanwhile: `site`, whose .pth files can take a twentieth of a second, and the import of the bindings.
 """
 
 import _thread
@@ -12,26 +12,50 @@ import sys
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
-def _make_context(index: int) -> None:
+def _begin_context(index: int) -> bool:
+    """Whether there is a driver to make it. Whatever fails here fails again in `startup`, which reports it."""
     try:
-        driver, device = ctypes.CDLL(DRIVER_LIBRARY), ctypes.c_int()
-        if driver.cuInit(0) == 0 and driver.cuDeviceGet(ctypes.byref(device), index) == 0:
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
+        driver = ctypes.CDLL(DRIVER_LIBRARY)
+        initialise, get_device, retain = driver.cuInit, driver.cuDeviceGet, driver.cuDevicePrimaryCtxRetain
     except (OSError, AttributeError):
-        pass  # it fails again in `Gpu`, which reports it
+        return False
+
+    def make_context() -> None:
+        device = ctypes.c_int()
+        if initialise(0) == 0 and get_device(ctypes.byref(device), index) == 0:
+            retain(ctypes.byref(ctypes.c_void_p()), device)
+
+    _thread.start_new_thread(make_context, ())
+    return True
 
 
-def _main(module: str, device: str | None = None) -> None:
-    if device is not None:
-        _thread.start_new_thread(_make_context, (int(device),))
+def _import_package() -> None:
+    """The one that this script is part of, whatever else is installed."""
     import site
+
+    own_folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if entry and os.path.realpath(entry) != own_folder]
+    site.main()
+    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    sys.path.insert(0, home)
+    __import__("cudnndiag")
+    # Last on the path it can shadow nothing, and still leads to dependencies that were installed beside the package.
+    sys.path.append(sys.path.pop(0))
+
+
+def _main(module: str, *arguments: str) -> None:
+    has_driver = False
+    if module == "serve" and arguments:
+        has_driver = _begin_context(int(arguments[0]))
+    _import_package()
+    from contextlib import suppress
     from importlib import import_module
 
-    site.main()
-    # The package's folder is on the path just long enough to import it, so that it cannot shadow anything.
-    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
-    import_module("cudnndiag")
-    del sys.path[0]
+    # With this set, the bindings would launch and time on another stream than cuDNN's.
+    os.environ.pop("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", None)
+    if has_driver:
+        with suppress(ImportError):  # some platforms have no bindings, which `startup` reports
+            import_module("cudnndiag.worker.gpu")
     import_module(f"cudnndiag.worker.{module}").main()
 
 

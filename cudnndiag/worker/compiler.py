@@ -1,6 +1,7 @@
 """Compiles the kernels with NVRTC, and keeps the result on disk."""
 
 import hashlib
+import json
 import os
 import re
 import sys
@@ -8,12 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
+from cudnndiag.worker import boot
 from cudnndiag.worker.launches import COMMON
 
 _DIGEST_BYTES = 32
-_SCRIPT = Path(__file__).with_name("nvrtc.py")
 _NVRTC = re.compile(r"libnvrtc\.so\.\d{1,2}(\.\d)?|nvrtc64_\d{2,3}_0\.dll")
 _WHEEL_FOLDERS = ("cuda_nvrtc/lib", "cu13/lib", "cuda_nvrtc/bin", "cu13/bin/x86_64")
+# The one for CUDA 11 cannot be used, and is looked for only to say so.
 _LOADER_NAMES = (
     ("nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll")
     if sys.platform == "win32"
@@ -26,10 +30,6 @@ class CompileError(Exception):
 
 
 def cache_folder() -> Path:
-    try:
-        from platformdirs import user_cache_path
-    except ImportError:  # a checkout that was copied to a machine with no network
-        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cudnndiag")
     return user_cache_path("cudnndiag", appauthor=False)
 
 
@@ -71,19 +71,26 @@ def nvrtc_libraries(near: Sequence[str]) -> list[str]:
 
 
 def _compile(source: Path, sm: int, driver: int, near: Sequence[str]) -> bytes:
-    import subprocess  # only the first run needs it
-
     reasons = []
     for library in nvrtc_libraries(near):
-        words = [sys.executable, "-S", str(_SCRIPT), library, str(source), str(sm), str(driver)]
-        try:
-            done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True)
-        except OSError as error:
-            raise CompileError(f"no process could be started for NVRTC ({error.strerror})") from None
-        if done.returncode == 0 and done.stdout:
-            return done.stdout
-        reason = " ".join(done.stderr.decode(errors="replace").split())[:300] or "it crashed"
-        # The loader's words for a name that leads to no file.
-        if not reason.startswith((f"{library}: cannot open", f"Could not find module '{library}'")):
-            reasons.append(f"{library}: {reason}")
+        answer = _ask_nvrtc(library, str(source), str(sm), str(driver))
+        if "image" in answer:
+            return bytes.fromhex(answer["image"])
+        if "reason" in answer:
+            reasons.append(f"{library}: {' '.join(answer['reason'].split())[:300]}")
     raise CompileError(f"no NVRTC serves here ({reasons[0]})" if reasons else "NVRTC was not found")
+
+
+def _ask_nvrtc(*arguments: str) -> dict[str, str]:
+    """See nvrtc.py."""
+    import subprocess  # only the first run needs it
+
+    words = [sys.executable, "-S", boot.__file__, "nvrtc", *arguments]
+    try:
+        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise CompileError(f"no process could be started for NVRTC ({error.strerror})") from None
+    try:
+        return dict(json.loads(done.stdout.splitlines()[-1]))
+    except (IndexError, TypeError, ValueError):
+        return {"reason": done.stderr.strip().rpartition("\n")[2] or "it crashed"}

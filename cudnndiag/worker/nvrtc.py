@@ -1,66 +1,59 @@
-"""A script that compiles CUDA source: `python -S nvrtc.py LIBRARY SOURCE SM DRIVER`.
+"""Compiles CUDA source with one NVRTC: `python -S boot.py nvrtc LIBRARY SOURCE SM DRIVER`.
 
-It prints the image, or exits with the reason why this NVRTC does not serve. It has a process of its own because an
-NVRTC loaded into the worker would be found by cuDNN too, and hide that the user's program has none.
+It has a process of its own because an NVRTC loaded into the worker would be found by cuDNN too, and hide that the
+user's program has none. Its last line is JSON, with the `image` in hexadecimal, or the `reason` why this NVRTC does not
+serve, or neither if there is no such library.
 """
 
 import ctypes
+import json
+import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+from cudnndiag.worker.driver_probe import is_absent
+
+_BEFORE_CUDA_12 = re.compile(r"libnvrtc\.so\.(\d|10|11)(\.\d)?|nvrtc64_(\d\d|1[01]\d)_0\.dll")
 
 
 class UnsuitableError(Exception):
     pass
 
 
-class Nvrtc:
-    def __init__(self, path: str) -> None:
-        if Path(path).is_absolute():
-            # NVRTC opens these by name, and not every build has a run path that leads to them.
-            for builtins in Path(path).parent.glob("*nvrtc-builtins*"):
-                with suppress(OSError):
-                    ctypes.CDLL(str(builtins))
-        self._library = ctypes.CDLL(path, winmode=0)
-        self._library.nvrtcGetErrorString.restype = c_char_p
+def _load(library: str) -> None:
+    """The bindings take an NVRTC that is loaded already, and otherwise search for one of their own."""
+    path = Path(library)
+    if path.is_absolute():
+        # NVRTC opens these by name, and not every build has a run path that leads to them.
+        for builtins in path.parent.glob("*nvrtc-builtins*"):
+            with suppress(OSError):
+                ctypes.CDLL(str(builtins))
+    chosen = ctypes.CDLL(library, winmode=0)
+    if _BEFORE_CUDA_12.fullmatch(path.name):
+        raise UnsuitableError("it is for CUDA 11 or earlier, and cudnndiag needs one for CUDA 12 or later")
+    taken = load_nvidia_dynamic_lib("nvrtc").abs_path
+    if ctypes.CDLL(taken, winmode=0)._handle != chosen._handle:
+        raise UnsuitableError(f"the CUDA bindings take {taken} in its place")
 
-    def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._library, name)(*arguments):
-            raise UnsuitableError(f"{name} gave {self._library.nvrtcGetErrorString(status).decode()}")
 
-    def _output(self, program: c_void_p, kind: str) -> bytes:
-        size = c_size_t()
-        self._call(f"nvrtcGet{kind}Size", program, byref(size))
-        output = ctypes.create_string_buffer(size.value)
-        self._call(f"nvrtcGet{kind}", program, output)
-        return output.raw
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> list[Any]:
+    status, *results = function(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise UnsuitableError(f"{function.__name__} gave {status.name}")
+    return results
 
-    def version(self) -> int:
-        """Numbered as the driver's is."""
-        major, minor = c_int(), c_int()
-        self._call("nvrtcVersion", byref(major), byref(minor))
-        return 1000 * major.value + 10 * minor.value
 
-    def architectures(self) -> list[int]:
-        count = c_int()
-        self._call("nvrtcGetNumSupportedArchs", byref(count))
-        numbers = (c_int * count.value)()
-        self._call("nvrtcGetSupportedArchs", numbers)
-        return list(numbers)
-
-    def compile(self, source: Path, architecture: str) -> bytes:
-        program = c_void_p()
-        self._call("nvrtcCreateProgram", byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
-        options = (c_char_p * 3)(
-            f"--gpu-architecture={architecture}".encode(),
-            b"--std=c++17",
-            b"--include-path=" + bytes(Path(__file__).parent),
-        )
-        if self._library.nvrtcCompileProgram(program, len(options), options):
-            log = self._output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise UnsuitableError(f"it could not compile the kernels: {log}")
-        return self._output(program, "CUBIN" if architecture.startswith("sm_") else "PTX")
+def _output(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+    (size,) = _call(get_size, program)
+    output = bytearray(size)
+    _call(get, program, output)
+    return bytes(output)
 
 
 def architecture_for(sm: int, driver: int, version: int, supported: list[int]) -> str:
@@ -76,14 +69,36 @@ def architecture_for(sm: int, driver: int, version: int, supported: list[int]) -
     return f"compute_{max(known for known in supported if known < sm)}"
 
 
-def _main(library: str, source: str, sm: str, driver: str) -> None:
+def _compile(source: Path, sm: int, driver: int) -> bytes:
+    major, minor = _call(nvrtc.nvrtcVersion)
+    (supported,) = _call(nvrtc.nvrtcGetSupportedArchs)
+    architecture = architecture_for(sm, driver, 1000 * major + 10 * minor, supported)
+    (program,) = _call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])
+    options = [
+        f"--gpu-architecture={architecture}".encode(),
+        b"--std=c++17",
+        b"--include-path=" + bytes(Path(__file__).parent),
+    ]
     try:
-        nvrtc = Nvrtc(library)
-        architecture = architecture_for(int(sm), int(driver), nvrtc.version(), nvrtc.architectures())
-        sys.stdout.buffer.write(nvrtc.compile(Path(source), architecture))
-    except (OSError, AttributeError, UnsuitableError) as error:
-        sys.exit(str(error))
+        _call(nvrtc.nvrtcCompileProgram, program, len(options), options)
+    except UnsuitableError:
+        log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0")
+        raise UnsuitableError(f"it could not compile the kernels: {log.decode(errors='replace')}") from None
+    if architecture.startswith("sm_"):
+        return _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    return _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
 
 
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+def _answer(library: str, source: str, sm: str, driver: str) -> dict[str, str]:
+    try:
+        _load(library)
+        return {"image": _compile(Path(source), int(sm), int(driver)).hex()}
+    except OSError as error:
+        return {} if is_absent(library, error) else {"reason": str(error)}
+    except (RuntimeError, UnsuitableError) as error:
+        return {"reason": str(error)}
+
+
+def main() -> None:
+    # A site hook may have printed half a line.
+    print("\n" + json.dumps(_answer(*sys.argv[2:])))

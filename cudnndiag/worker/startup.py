@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from cudnndiag.core.cudnn.status import version_text
 from cudnndiag.core.protocol import Event, Facts, Stage, Start, StartFailure
 from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
-from cudnndiag.worker.driver import NoDriverError
-from cudnndiag.worker.gpu import Gpu, NoSuchDeviceError, cuda_version_text
+from cudnndiag.worker.driver_probe import NoDriverError, UnusableDriverError, probe_driver
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import Cudnn, RefusalError
 from cudnndiag.worker.task import Machine
 
+if TYPE_CHECKING:
+    from cudnndiag.worker.gpu import Gpu
+
 FIRST_WITH_DESCRIBED_DEVICES = 91000
+_OLDEST_DRIVER = 12000  # that the bindings serve
 
 
 class StartupError(Exception):
@@ -24,7 +28,9 @@ class StartupError(Exception):
 
 def start(settings: Start, facts: Facts, lifetime: ExitStack, emit: Callable[[Event], None]) -> Machine | None:
     """Fills `facts` as it goes, so that a failure keeps what was learnt. None: there is no cuDNN to ask."""
-    gpu = None if settings["target_named"] else _open_gpu(settings, facts, emit)
+    gpu = None
+    if not settings["target_named"] and _has_driver(facts):
+        gpu = _open_gpu(settings, facts, emit)
     if gpu is None:
         device = settings["target"]
         facts.update(
@@ -35,7 +41,7 @@ def start(settings: Start, facts: Facts, lifetime: ExitStack, emit: Callable[[Ev
     try:
         cudnn = _open_cudnn(settings)
         facts["cudnn_version"] = version_text(cudnn.version)
-        facts["cuda_version"] = cuda_version_text(cudnn.number("cudnnGetCudartVersion"))
+        facts["cuda_version"] = _cuda_version_text(cudnn.number("cudnnGetCudartVersion"))
     except (OSError, AttributeError) as error:
         raise StartupError("library", str(error)) from None
     described = None
@@ -62,23 +68,45 @@ def _open_cudnn(settings: Start) -> Cudnn:
     return Cudnn(settings["library"], settings["preload"], settings["companions"])
 
 
-def _open_gpu(settings: Start, facts: Facts, emit: Callable[[Event], None]) -> Gpu | None:
+def _cuda_version_text(number: int) -> str:
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def _has_driver(facts: Facts) -> bool:
     try:
-        gpu = Gpu(settings["device"])
-        facts.update({"gpu": gpu.name, "sm": gpu.sm, "memory_total": gpu.total_memory, "real_gpu": True})
-        facts["driver_version"] = cuda_version_text(gpu.driver_version)
+        version = probe_driver()
+    except NoDriverError:
+        return False
+    except UnusableDriverError as error:
+        if error.status == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise StartupError("memory", error.status) from None
+        raise StartupError("driver", str(error), error.status) from None
+    facts.update({"real_gpu": True, "driver_version": _cuda_version_text(version)})
+    if version < _OLDEST_DRIVER:
+        raise StartupError("driver", "", "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER")
+    return True
+
+
+def _open_gpu(settings: Start, facts: Facts, emit: Callable[[Event], None]) -> "Gpu":
+    try:
+        # Only here, since a prediction needs no bindings, and some platforms have none.
+        from cudnndiag.worker.gpu import Gpu, device_count
+    except ImportError as error:
+        raise StartupError("driver", str(error), "ImportError") from None
+    try:
+        index, count = settings["device"], device_count()
+        if index >= count:
+            raise StartupError("device", f"--device {index} does not exist: devices 0 to {count - 1} are visible.")
+        gpu = Gpu(index)
+        facts.update({"gpu": gpu.name, "sm": gpu.sm, "memory_total": gpu.total_memory})
         # No sooner: the driver loads libraries of its own as it starts, and would wait for the loader's lock.
         if settings["load_ahead"]:
             emit({"event": "ahead", "loading": True})
             load_ahead(lambda: _open_cudnn(settings))
             emit({"event": "ahead", "loading": False})
         gpu.open_context()
-    except NoDriverError:
-        return None
-    except NoSuchDeviceError as error:
-        raise StartupError("device", str(error)) from None
     except OutOfMemoryError:
         raise StartupError("memory", "CUDA_ERROR_OUT_OF_MEMORY") from None
     except DeviceError as error:
-        raise StartupError("driver", str(error)) from None
+        raise StartupError("driver", str(error), str(error)) from None
     return gpu

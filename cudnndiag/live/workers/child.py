@@ -16,12 +16,6 @@ from cudnndiag.core.protocol import Event
 from cudnndiag.live.workers.scratch import unusable
 
 _BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
-# Neither the script's folder nor the current one may shadow a module. Python 3.10 has no -P for that.
-_WITHOUT_P = """import sys
-sys.path[:] = filter(None, sys.path)
-__file__ = sys.argv[0] = sys.argv.pop(1)
-exec(compile(open(__file__, "rb").read(), __file__, "exec"))"""
-_PYTHON_FLAGS = ["-S", "-P"] if sys.version_info >= (3, 11) else ["-S", "-c", _WITHOUT_P]
 _MOST_OUTPUT = 4000
 _EXIT_SECONDS = 30
 
@@ -39,6 +33,9 @@ class Child:
         self.trace = folder / f"{name}.log"
         self._output = folder / f"{name}.out"
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        words = [sys.executable, "-S", str(_BOOT), module]
+        if device is not None:
+            words.append(str(device))
         try:
             output = self._output.open("wb")
         except OSError as error:
@@ -46,7 +43,7 @@ class Child:
         with output:
             # In a session of its own, so that Ctrl-C reaches only the parent, which then ends it.
             self._process = subprocess.Popen(
-                [sys.executable, *_PYTHON_FLAGS, _BOOT, module, *([] if device is None else [str(device)])],
+                words,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

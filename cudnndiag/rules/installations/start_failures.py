@@ -14,6 +14,13 @@ from cudnndiag.rules.attempts.alloc import page_cache_advice
 from cudnndiag.rules.texts.statements import loader_failure
 
 RUN_DOCTOR = Fix("check the installation", "cudnndiag doctor", is_next_step=True)
+_DRIVER_HINTS = {
+    "CUDA_ERROR_STUB_LIBRARY": "A stub of libcuda hides the real one: take the stubs folder off LD_LIBRARY_PATH.",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": (
+        "libcuda and the kernel module differ in version, as after an upgrade without a restart."
+    ),
+}
+_WITHOUT_THE_GPU = "Reading logs and predicting with --target work all the same."
 
 
 def no_cudnn(python: Interpreter, environment: Environment) -> Finding:
@@ -33,22 +40,27 @@ def failure(event: StartFailure, environment: Environment, library: Path | None)
     cause = innermost(frames(message))
     reason = cause.reason if cause else shorten(message, 400)
     if stage == "driver":
-        return _driver(message)
+        return _driver(event.get("status"), message, environment)
     if stage == "memory":
-        message = f"{environment.gpu} has too little free memory to start CUDA on it"
-        finding = Finding("gpu-full", message, page_cache_advice(environment))
+        finding = _gpu_full("to start CUDA on it", environment)
         finding.fixes = [Fix("see who holds it", "nvidia-smi", is_next_step=True)]
         return finding
-    finding = loader_failure(f"{message}\n{event.get('output', '')}") or refusals.self_explaining(
-        event.get("status"), reason
-    ) or _unexplained(stage, reason, library)  # fmt: skip
+    finding = (
+        loader_failure(f"{message}\n{event.get('output', '')}")
+        or refusals.self_explaining(event.get("status"), reason)
+        or _unexplained(stage, reason, library)
+    )
     if finding.code == "out-of-memory":
-        message = f"{environment.gpu} has too little free memory for a cuDNN handle"
-        finding = Finding("gpu-full", message, page_cache_advice(environment))
+        finding = _gpu_full("for a cuDNN handle", environment)
     if event.get("status"):
         finding.status, finding.call, finding.reason = event["status"], event["call"], reason or None
     finding.fixes.append(RUN_DOCTOR)
     return finding
+
+
+def _gpu_full(purpose: str, environment: Environment) -> Finding:
+    message = f"{environment.gpu} has too little free memory {purpose}"
+    return Finding("gpu-full", message, page_cache_advice(environment))
 
 
 def _unexplained(stage: str, reason: str, library: Path | None) -> Finding:
@@ -56,21 +68,31 @@ def _unexplained(stage: str, reason: str, library: Path | None) -> Finding:
         return Finding("broken-library", f"{library} did not load", [reason])
     if stage == "crash":
         return Finding("startup-failed", "the process ended while it opened the GPU and cuDNN", [reason])
-    return Finding(
-        "startup-failed", f"cuDNN could not make a {'handle' if stage == 'handle' else 'device description'}"
-    )
+    wanted = "handle" if stage == "handle" else "device description"
+    return Finding("startup-failed", f"cuDNN could not make a {wanted}")
 
 
-def _driver(message: str) -> Finding:
-    if "NO_DEVICE" in message:
+def _driver(status: str | None, message: str, environment: Environment) -> Finding:
+    if status == "ImportError":
+        return _out_of_reach(
+            f"cudnndiag needs the package cuda-bindings to use the GPU, and cannot import it: {message}",
+            Fix("install it, if NVIDIA builds it for this platform", "pip install 'cuda-bindings>=12.9.4,<14'"),
+        )
+    if status == "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER":
+        return _out_of_reach(
+            f"cudnndiag needs a driver for CUDA 12 to use the GPU, and this one is for {environment.driver_version}",
+            Fix("upgrade the driver to 525.60.13 or later, which still runs programs for CUDA 11"),
+        )
+    if status == "CUDA_ERROR_NO_DEVICE":
         details = ["Check CUDA_VISIBLE_DEVICES, and in a container that the GPU is passed in (docker run --gpus all)."]
         finding = Finding("no-device", "the NVIDIA driver is installed, but shows no GPU", details)
     else:
-        hints = {
-            "STUB_LIBRARY": "A stub of libcuda hides the real one: take the stubs folder off LD_LIBRARY_PATH.",
-            "MISMATCH": "libcuda and the kernel module differ in version, as after an upgrade without a restart.",
-        }
-        details = [hint for sign, hint in hints.items() if sign in message]
+        details = [_DRIVER_HINTS[status]] if status in _DRIVER_HINTS else []
         finding = Finding("driver-unusable", f"the NVIDIA driver is installed, but unusable: {message}", details)
     finding.fixes = [Fix("see what the driver says", "nvidia-smi", is_next_step=True)]
     return finding
+
+
+def _out_of_reach(message: str, fix: Fix) -> Finding:
+    """The user's own programs may run well on this GPU, so this leaves the verdict open and does not fail it."""
+    return Finding("undetermined", message, [_WITHOUT_THE_GPU], severity="warning", fixes=[fix])

@@ -10,7 +10,7 @@ import pytest
 
 from cudnndiag import Settings
 from cudnndiag.commands.doctor import examine_installation
-from cudnndiag.install import locate, parts
+from cudnndiag.install import elf, locate, parts
 from cudnndiag.install.survey import Survey
 from cudnndiag.live.session import worker_settings
 from cudnndiag.rules.installations import surroundings
@@ -154,6 +154,21 @@ def test_a_graph_library_that_only_ops_would_find_is_a_warning(env, tmp_path, mo
     monkeypatch.setenv("LD_LIBRARY_PATH", str(other))
     (finding,) = surroundings.shadowing(Survey(locate.default_copy(python), python), [])
     assert (finding.code, str(other) in finding.message) == ("shadowed-library", True)
+
+
+@pytest.mark.parametrize("has_sections", [True, False])
+def test_a_file_is_told_wherever_it_was_cut(tmp_path, has_sections):
+    whole, file = bytearray(library("", run_path("RPATH", "/opt"))), tmp_path / "libcudnn.so.9"
+    sections = int.from_bytes(whole[40:48], "little")
+    if not has_sections:
+        whole[40:48], whole[60:64] = bytes(8), bytes(4)
+    file.write_bytes(whole)
+    assert (elf.damage(file), elf.links(file).rpath) == (None, (Path("/opt"),))
+    # Without the table of sections, nothing tells of what follows the last segment.
+    for size in range(0, len(whole) if has_sections else sections // 2, 97):
+        file.write_bytes(whole[:size])
+        assert elf.damage(file).startswith("is cut short" if size >= 64 else "is no 64-bit library")
+        assert elf.links(file) == elf.Links()
 
 
 def test_asking_an_interpreter_runs_no_file_that_lies_about(env, tmp_path, monkeypatch):

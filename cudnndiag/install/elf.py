@@ -4,22 +4,11 @@ import functools
 import mmap
 import os
 import re
-import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-_HEADER = struct.Struct("<4sB27xQQ6xHHHH2x")  # of a 64-bit file: where its two tables lie, and their sizes
-_SEGMENT = struct.Struct("<I4xQQ8xQ")
-_DYNAMIC_ENTRY = struct.Struct("<qQ")  # tag, value
-_LOADED_SEGMENT, _DYNAMIC_SEGMENT = 1, 2
-_NEEDED, _STRING_TABLE, _RPATH, _RUNPATH = 1, 5, 15, 29
-
-
-class _Segment(NamedTuple):
-    kind: int
-    offset: int
-    address: int
-    size: int  # in the file
+_Result = TypeVar("_Result")
 
 
 class Links(NamedTuple):
@@ -30,65 +19,81 @@ class Links(NamedTuple):
     runpath: tuple[Path, ...] = ()
 
 
+def _kept_while_unchanged(read: Callable[[Path], _Result]) -> Callable[[Path], _Result]:
+    """The same files are asked about many times, and one reading can cover a hundred megabytes."""
+
+    @functools.lru_cache(maxsize=256)
+    def kept(file: Path, state: tuple[int, ...]) -> _Result:
+        return read(file)
+
+    @functools.wraps(read)
+    def current(file: Path) -> _Result:
+        try:
+            status = file.stat()
+        except OSError:
+            return read(file)
+        return kept(file, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+    return current
+
+
+def _parsed(stream: BinaryIO) -> Any:
+    """None for anything but a 64-bit ELF file."""
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile  # it takes longer to import than `log` can spare
+
+    try:
+        elf = ELFFile(stream)
+    except ELFError:
+        return None
+    return elf if elf.elfclass == 64 else None
+
+
+@_kept_while_unchanged
 def damage(file: Path) -> str | None:
     if file.suffix == ".dll":
         return None
     try:
         size = file.stat().st_size
         with file.open("rb") as stream:
-            head = stream.read(_HEADER.size)
+            elf = _parsed(stream)
+            if elf is None:
+                return f"is no 64-bit library ({size:,} bytes)"
+            needed = _size_when_whole(elf, size)
     except OSError as error:
-        return (
-            "is a link to a file that does not exist"
-            if file.is_symlink() and not file.exists()
-            else f"cannot be read ({error.strerror})"
-        )
-    if len(head) < _HEADER.size or not head.startswith(b"\x7fELF\x02"):
-        return f"is no 64-bit library ({size:,} bytes)"
-    _, _, _, sections, _, _, section_size, section_count = _HEADER.unpack(head)
-    needed = max([sections + section_size * section_count, *(each.offset + each.size for each in _segments(file))])
+        if file.is_symlink() and not file.exists():
+            return "is a link to a file that does not exist"
+        return f"cannot be read ({error.strerror})"
     return f"is cut short: {size:,} of {needed:,} bytes" if size < needed else None
 
 
-def _segments(file: Path) -> list[_Segment]:
-    with file.open("rb") as stream:
-        _, _, table, _, entry_size, count, _, _ = _HEADER.unpack(stream.read(_HEADER.size))
-        stream.seek(min(table, file.stat().st_size))
-        entries = [stream.read(entry_size) for _ in range(count)]
-    return [_Segment(*_SEGMENT.unpack_from(entry)) for entry in entries if len(entry) >= _SEGMENT.size]
+def _size_when_whole(elf: Any, size: int) -> int:
+    """The table of sections usually ends a file, but it may be stripped, and patchelf puts segments after it."""
+    ends = [elf["e_shoff"] + elf["e_shentsize"] * elf["e_shnum"], elf["e_phoff"] + elf["e_phentsize"] * elf["e_phnum"]]
+    # Not through `iter_segments`, which reads the sections too, and so fails on the very files that are to be told.
+    for index in range(elf["e_phnum"]):
+        position = elf["e_phoff"] + index * elf["e_phentsize"]
+        if position + elf.structs.Elf_Phdr.sizeof() <= size:
+            elf.stream.seek(position)
+            segment = elf.structs.Elf_Phdr.parse_stream(elf.stream)
+            ends.append(segment["p_offset"] + segment["p_filesz"])
+    return int(max(ends))
 
 
+@_kept_while_unchanged
 def links(file: Path) -> Links:
     """Empty for a file that is damaged or of another format."""
     if file.suffix == ".dll" or damage(file):
         return Links()
-    texts = _dynamic_texts(file)
-    runpath = _folders(texts[_RUNPATH], file)
-    return Links(tuple(texts[_NEEDED]), () if runpath else _folders(texts[_RPATH], file), runpath)
-
-
-def _dynamic_texts(file: Path) -> dict[int, list[str]]:
-    texts: dict[int, list[str]] = {_NEEDED: [], _RPATH: [], _RUNPATH: []}
-    segments = _segments(file)
-    dynamic = next((each for each in segments if each.kind == _DYNAMIC_SEGMENT), None)
-    if dynamic is None:
-        return texts
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        end = dynamic.offset + dynamic.size - dynamic.size % _DYNAMIC_ENTRY.size
-        entries = list(_DYNAMIC_ENTRY.iter_unpack(content[dynamic.offset : end]))
-        table = _offset_of(dict(entries).get(_STRING_TABLE, -1), segments)
-        for tag, value in entries:
-            if tag in texts and table is not None and table + value < len(content):
-                start = table + value
-                texts[tag].append(os.fsdecode(content[start : content.find(b"\0", start)]))
-    return texts
-
-
-def _offset_of(address: int, segments: list[_Segment]) -> int | None:
-    for segment in segments:
-        if segment.kind == _LOADED_SEGMENT and segment.address <= address < segment.address + segment.size:
-            return address - segment.address + segment.offset
-    return None
+    with file.open("rb") as stream:
+        try:
+            tags = [tag for segment in _parsed(stream).iter_segments("PT_DYNAMIC") for tag in segment.iter_tags()]
+        except Exception:  # pyelftools answers garbled tables with errors of many kinds
+            return Links()
+    needed = tuple(tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED")
+    if runpath := _folders([tag.runpath for tag in tags if tag["d_tag"] == "DT_RUNPATH"], file):
+        return Links(needed, runpath=runpath)
+    return Links(needed, rpath=_folders([tag.rpath for tag in tags if tag["d_tag"] == "DT_RPATH"], file))
 
 
 def _folders(texts: list[str], file: Path) -> tuple[Path, ...]:
@@ -96,18 +101,9 @@ def _folders(texts: list[str], file: Path) -> tuple[Path, ...]:
     return tuple(Path(os.path.realpath(entry.replace("$ORIGIN", str(file.parent)))) for entry in entries)
 
 
+@_kept_while_unchanged
 def stamped_version(file: Path) -> str | None:
     """cuDNN's first sub-library holds its version as text."""
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return _stamp_in(file, (status.st_ino, status.st_size, status.st_ctime_ns))
-
-
-@functools.lru_cache(maxsize=64)
-def _stamp_in(file: Path, state: tuple[int, ...]) -> str | None:
-    """The search may cover a hundred megabytes, so its result is kept for as long as the file's `state` lasts."""
     try:
         with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
             start = content.find(b"cudnn_version_")

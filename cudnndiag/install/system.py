@@ -14,7 +14,6 @@ _DRIVER_FILES = (Path("/proc/driver/nvidia/version"), Path("/sys/module/nvidia/v
 _RELEASE_FILES = (Path("/etc/os-release"), Path("/usr/lib/os-release"))
 _DRIVER_RELEASE = re.compile(r"(?<![\w.])\d{3,4}\.\d{1,3}(?:\.\d{1,3})?(?![\w.])")
 _PRETTY_NAME = re.compile(r"""(?m)^PRETTY_NAME=["']?([^"'\n]{1,100})""")
-_NVML_WITHOUT_GPUS = 0b11  # NVML_INIT_FLAG_NO_GPUS and NO_ATTACH, which spare the time to wake every card
 _FRAMEWORKS = {
     "torch": "PyTorch",
     "jax": "JAX",
@@ -65,13 +64,16 @@ def _driver_in_files() -> str | None:
 
 def _driver_from_nvml() -> str | None:
     """For WSL and sandboxes, which have neither file."""
-    import ctypes
+    import pynvml
 
-    with suppress(OSError, AttributeError):
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        if nvml.nvmlInitWithFlags(_NVML_WITHOUT_GPUS) == 0 or nvml.nvmlInit_v2() == 0:
-            release = ctypes.create_string_buffer(96)
-            status = nvml.nvmlSystemGetDriverVersion(release, len(release))
-            nvml.nvmlShutdown()
-            return release.value.decode(errors="replace") if status == 0 else None
+    with suppress(pynvml.NVMLError):
+        try:
+            # These flags spare the time to wake every card.
+            pynvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_GPUS | pynvml.NVML_INIT_FLAG_NO_ATTACH)
+        except pynvml.NVMLError:
+            pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
     return None

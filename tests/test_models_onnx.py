@@ -279,12 +279,20 @@ def test_no_operator_is_skipped_silently(kind, attributes, verdict, tmp_path):
     assert (report.verdict, report.notices[0].startswith(kind)) == (verdict, True)
 
 
-def test_inline_weights_are_not_loaded(tmp_path):
+def test_external_weights_are_not_loaded(tmp_path):
     from cudnndiag.models.onnx_file import read_model
 
-    path = saved(tmp_path, [conv()], w=(4096, 4, 3, 3))
+    path = saved(tmp_path, [conv()], w=(4096, 4, 3, 3), save_as_external_data=True, location="weights")
     assert read_model(path).ByteSize() < 500
     assert onnx_suite(path, {}).layers[0].problems[0].w == (4096, 4, 3, 3)
+
+
+def test_a_file_too_large_for_a_model_is_not_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx, "load", None)
+    with (tmp_path / "model.onnx").open("wb") as sparse:
+        sparse.truncate(3 << 30)
+    with pytest.raises(cudnndiag.InputError, match="no ONNX model"):
+        onnx_suite(str(tmp_path / "model.onnx"), {})
 
 
 def test_damaged_files(tmp_path):

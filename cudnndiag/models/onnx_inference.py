@@ -107,7 +107,7 @@ class Inference:
         return {info.name: _without_symbols(info.type) for info in model.graph.value_info}
 
     def _check_attributes(self, node: Any) -> None:
-        """Runtimes still take deprecated operators, and the values of a tensor may have been stepped over."""
+        """Runtimes still take deprecated operators, and the values of a tensor may be in a file that is missing."""
         if not self._schema(node).deprecated and not any(each.HasField("t") for each in node.attribute):
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = onnx.IR_VERSION, self._opsets

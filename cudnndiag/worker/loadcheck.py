@@ -74,15 +74,20 @@ def _gpus() -> dict[str, Any]:
         return {"error": str(error)}
 
 
+def _answer(request: dict[str, Any], loaded: dict[str, ctypes.CDLL]) -> dict[str, Any]:
+    if request["request"] == "part":
+        return _part(request["name"], request["path"], loaded)
+    if request["request"] == "gpus":
+        return _gpus()
+    return _first_that_loads(request["paths"])
+
+
 def main() -> NoReturn:
-    channel, loaded = Channel(), dict[str, ctypes.CDLL]()
+    channel = Channel()
+    loaded: dict[str, ctypes.CDLL] = {}
     while True:
-        request = channel.requests.get()
         try:
-            if request["request"] == "part":
-                answer = _part(request["name"], request["path"], loaded)
-            else:
-                answer = _gpus() if request["request"] == "gpus" else _first_that_loads(request["paths"])
-        except (OSError, ImportError) as error:
+            answer = _answer(channel.requests.get(), loaded)
+        except OSError as error:
             answer = {"error": str(error)}
         channel.emit({"event": "done", "answer": answer})

@@ -1,13 +1,14 @@
 """The parent's end of the worker protocol. Whatever befalls the child becomes an event, and the next gets a new one."""
 
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from cudnndiag.core.protocol import Event, Measured, RawOutcome, Run, Start
 from cudnndiag.live.workers import early_start
 from cudnndiag.live.workers.child import Child
-from cudnndiag.live.workers.scratch import new_folder, remove_folder
+from cudnndiag.live.workers.scratch import scratch_folder
 from cudnndiag.logs.trace.excerpt import failure_in
 
 _MOST_TRACE_READ = 1 << 21
@@ -26,7 +27,8 @@ class StoppedError(Exception):
 class Worker:
     def __init__(self, settings: Start, timeout: float) -> None:
         self._settings, self.timeout = settings, timeout
-        self._folder = new_folder()
+        self._cleanup = ExitStack()
+        self._folder = self._cleanup.enter_context(scratch_folder())
         self._traces: list[Path] = []
         self._child: Child | None = None
         self._ready: Event | None = None
@@ -42,7 +44,8 @@ class Worker:
             raise StoppedError
         device = None if self._settings["target_named"] else self._settings["device"]
         claimed = early_start.claim() if device == early_start.DEVICE else None
-        self._child, self._ready = claimed or Child(self._folder, f"worker{len(self._traces)}", "serve", device), None
+        self._child = claimed or Child(self._folder, f"worker{len(self._traces)}", "serve", device)
+        self._ready = None
         self._traces.append(self._child.trace)
         self._child.send(self._settings)
 
@@ -54,8 +57,8 @@ class Worker:
             raise StoppedError
         if event["event"] == "bug":
             raise ToolError(event["traceback"])
-        if event["event"] in ("died", "timeout"):
-            event["how"] += f", after printing: {output}" if (output := child.output()) else ""
+        if event["event"] in ("died", "timeout") and (output := child.output()):
+            event["how"] += f", after printing: {output}"
         return event
 
     def ready(self) -> Event:
@@ -63,20 +66,24 @@ class Worker:
         if self._child is None:
             self._start()
         if self._ready is None:
-            loading_ahead = False
-            while (event := self._receive(max(self.timeout, LEAST_START_SECONDS)))["event"] == "ahead":
-                loading_ahead = event["loading"]
-            if event["event"] == "died" and loading_ahead:  # see worker/ahead.py
-                self._settings = self._settings | {"load_ahead": False}
-                self._traces.pop().unlink(missing_ok=True)
-                self._retire()
-                return self.ready()
-            if event["event"] != "ready":
-                event = {"event": "ready", "facts": {}, "failure": {"stage": "crash", "message": event["how"]}}
-            elif "failure" in event and self._child:
-                event["failure"]["output"] = self._child.output()
-            self._ready = event
+            self._ready = self._await_start()
         return self._ready
+
+    def _await_start(self) -> Event:
+        loading_ahead = False
+        while (event := self._receive(max(self.timeout, LEAST_START_SECONDS)))["event"] == "ahead":
+            loading_ahead = event["loading"]
+        if event["event"] == "died" and loading_ahead:  # see worker/ahead.py
+            self._settings = self._settings | {"load_ahead": False}
+            self._traces.pop().unlink(missing_ok=True)
+            self._retire()
+            self._start()
+            return self._await_start()
+        if event["event"] != "ready":
+            return {"event": "ready", "facts": {}, "failure": {"stage": "crash", "message": event["how"]}}
+        if "failure" in event and self._child:
+            event["failure"]["output"] = self._child.output()
+        return event
 
     def ask(self, request: Literal["libraries", "device", "processes"]) -> dict[str, Any]:
         """A question that has a single answer. Empty where the child is in no state to give it."""
@@ -156,4 +163,4 @@ class Worker:
 
     def close(self) -> None:
         self.stop()
-        remove_folder(self._folder)
+        self._cleanup.close()

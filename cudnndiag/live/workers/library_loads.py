@@ -1,7 +1,7 @@
 """Loads an installation's libraries in a child, one at a time, and keeps what each one said."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ class Loader:
         self._child.send(request)
         event = self._child.receive(self._timeout)
         if event["event"] == "done":
-            self._succeeded += [request] * ("error" not in event["answer"] and request["request"] != "gpus")
+            if request["request"] != "gpus" and "error" not in event["answer"]:
+                self._succeeded.append(request)
             return event["answer"]
         error = " ".join(f"{event['how']} {self._child.output()[-300:]}".split())
         self._child = Child(self._folder, "loads", "loadcheck")
@@ -36,9 +37,5 @@ class Loader:
 
 @contextmanager
 def loader(timeout: float) -> Iterator[Loader]:
-    with scratch_folder() as folder:
-        opened = Loader(folder, timeout)
-        try:
-            yield opened
-        finally:
-            opened.close()
+    with scratch_folder() as folder, closing(Loader(folder, timeout)) as opened:
+        yield opened

@@ -1,12 +1,13 @@
 """Temporary folders. Each holds a lock while it is in use, so that a later run can clear away those of killed runs."""
 
+import functools
 import os
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from cudnndiag.core.errors import InputError
@@ -15,35 +16,20 @@ _PREFIX = "cudnndiag-"
 _LOCK = ".cudnndiag-lock"
 _ABANDONED_SECONDS = 30 * 24 * 3600
 _PROBE = bytes(1 << 15)
-_locks: dict[Path, int] = {}
-
-
-def new_folder() -> Path:
-    """The caller gives it to `remove_folder`."""
-    try:
-        if not _locks:
-            clear_abandoned(Path(tempfile.gettempdir()))
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX)).absolute()
-    except OSError as error:
-        raise unusable(error) from None
-    with suppress(OSError):  # without a lock it still serves, and is never taken for abandoned
-        _lock(folder)
-    return folder
-
-
-def remove_folder(folder: Path) -> None:
-    if (lock := _locks.pop(folder, None)) is not None:
-        os.close(lock)  # first, since NFS keeps a folder that holds an open file
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    folder = new_folder()
-    try:
+    with ExitStack() as cleanup:
+        try:
+            _clear_abandoned(Path(tempfile.gettempdir()))
+            name = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True))
+        except OSError as error:
+            raise unusable(error) from None
+        folder = Path(name).absolute()
+        with suppress(OSError):  # without a lock it still serves, and is never taken for abandoned
+            _lock(folder, cleanup)
         yield folder
-    finally:
-        remove_folder(folder)
 
 
 def unusable(error: OSError) -> InputError:
@@ -71,20 +57,22 @@ def _kernel() -> bytes:
         return os.uname().nodename.encode()
 
 
-def _lock(folder: Path) -> None:
+def _lock(folder: Path, cleanup: ExitStack) -> None:
+    """It is closed before the folder is removed, since NFS keeps a folder that holds an open file."""
     if sys.platform == "win32":
         return
     import fcntl
 
     # It gets its name only once it is held, or another run could find it free.
     unnamed = folder / f"{_LOCK}.new"
-    _locks[folder] = lock = os.open(unnamed, os.O_RDWR | os.O_CREAT, 0o600)
+    lock = cleanup.enter_context(unnamed.open("wb", buffering=0))
     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    os.write(lock, _kernel())
+    lock.write(_kernel())
     unnamed.rename(folder / _LOCK)
 
 
-def clear_abandoned(parent: Path) -> None:
+@functools.cache  # once, before this process has folders of its own there
+def _clear_abandoned(parent: Path) -> None:
     if sys.platform == "win32":
         return
     import fcntl

@@ -12,7 +12,7 @@ import pytest
 from cudnndiag import InputError, Settings, diagnose
 from cudnndiag.core.results.evidence import Attempt, Check, Example
 from cudnndiag.graph import c_source
-from cudnndiag.graph.graph import Graph, Node
+from cudnndiag.graph.graph import Graph, GraphWithRoles, Node
 from cudnndiag.ops.attention import repro_c, repro_torch
 from cudnndiag.ops.attention.graphs import wired
 from tests.support import attention_reference as textbook
@@ -99,7 +99,7 @@ def test_a_sample_holds_the_row_that_was_found_wrong(tmp_path, monkeypatch, role
 
 
 def test_without_dropouts_mask_nothing_is_ok(tmp_path, monkeypatch):
-    monkeypatch.setattr(repro_c, "_MOST_MASK_BYTES", 0)
+    monkeypatch.setattr(repro_c, "MOST_MASK_BYTES", 0)
     done = played(HEALTHY[-1], tmp_path)
     assert (done.code, "only checked to be written and finite" in done.output) == (3, True)
 
@@ -118,7 +118,7 @@ def test_a_refusal_by_rule_is_said(language):
 def test_text_from_a_log_does_not_become_code():
     graph = Graph((), (Node.of("POINTWISE", {}, pointwiseMode="0); exit(0"),))
     with pytest.raises(InputError, match="cannot write the setting"):
-        c_source.definition("graph", graph, {})
+        c_source.graph_definition("graph", GraphWithRoles(graph, {}))
 
 
 @pytest.mark.parametrize(

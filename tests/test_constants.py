@@ -6,7 +6,7 @@ import re
 import pytest
 
 from cudnndiag.core.cudnn import engine_names, status
-from cudnndiag.core.dtypes import DTYPES
+from cudnndiag.core.dtypes import ALL_DTYPES
 from cudnndiag.ops.conv.device.legacy_api import Performance
 from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES, MATH_TYPES, MODES
 from cudnndiag.worker.constants import HEADER_PREFIXES
@@ -33,8 +33,12 @@ def values(headers):
 
 @pytest.mark.parametrize("kind", HEADER_PREFIXES, ids=lambda kind: kind.__name__)
 def test_enums(values, kind):
-    assert {member.name: values.get(HEADER_PREFIXES[kind] + member.name) for member in kind} == {
-        member.name: member.value for member in kind
+    assert {name: values.get(HEADER_PREFIXES[kind] + name) for name in kind.__members__} == kind.__members__
+
+
+def test_element_types(values):
+    assert {name: values.get(dtype.cudnn) for name, dtype in ALL_DTYPES.items()} == {
+        name: dtype.number for name, dtype in ALL_DTYPES.items()
     }
 
 
@@ -51,7 +55,7 @@ def test_algorithms_and_knobs(values):
 
 
 def test_names_that_are_printed(values):
-    printed = [*MATH_TYPES.values(), *MODES.values(), *(each.cudnn for each in DTYPES.values())]
+    printed = [*MATH_TYPES.values(), *MODES.values()]
     assert set(printed) <= values.keys()
 
 

@@ -8,16 +8,15 @@ from contextlib import ExitStack
 
 import pytest
 
+from cudnndiag.core.dtypes import encoded
 from cudnndiag.core.settings import Settings
 from cudnndiag.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.graph.nodes import not_lowerable
 from cudnndiag.live.session import Session
-from cudnndiag.ops.graph.device.constants import PREFIXES
-from cudnndiag.ops.graph.device.task import GraphBench, encoded
+from cudnndiag.ops.graph.device.task import SteeredBench
 from cudnndiag.ops.graph.inputs import assumptions
 from tests.support.graphs import BUILT, FINISHED, graphs_in, log_text
 from tests.support.host_device import HostDevice
-from tests.test_constants import headers, values  # noqa: F401
 
 FLOAT = "CUDNN_DATA_FLOAT"
 IMAGE, POOLED = (2, 32, 8, 8), (2, 32, 4, 4)
@@ -93,11 +92,6 @@ def test_graphs_built_by_hand_come_back_the_same(fresh, tmp_path):
     assert [name for name, graph in BY_HAND.items() if graph not in again] == []
 
 
-@pytest.mark.parametrize("kind", PREFIXES, ids=lambda kind: kind.__name__)
-def test_constants_are_those_of_the_headers(values, kind):  # noqa: F811
-    assert all(values[PREFIXES[kind] + name] == member for name, member in kind.__members__.items())
-
-
 def test_what_cannot_be_lowered_is_named(h200):
     signal = single("SIGNAL", {"X": X})
     (attempt,) = h200.run(signal).attempts
@@ -114,7 +108,7 @@ def test_a_setting_of_the_wrong_type_is_no_crash(h200):
 def contents(graph, folder):
     """The whole numbers in each integer tensor, as a replay fills them."""
     with ExitStack() as cleanup:
-        bench = GraphBench(HostDevice(folder), graph, cleanup)
+        bench = SteeredBench(HostDevice(folder), graph, cleanup)
         bench.prepare()
         types = {"i32": ctypes.c_int32, "i64": ctypes.c_int64}
         return {
@@ -141,7 +135,7 @@ def test_pointers_keep_their_offsets_and_scalars_their_values(tmp_path):
     scalar = packed((1, 1, 1, 1), "f32", by_value=True, value=0.25)
     graph = single("POINTWISE", {"X": X._replace(offset=2), "B": scalar, "Y": X})
     with ExitStack() as cleanup:
-        bench = GraphBench(HostDevice(tmp_path), graph, cleanup)
+        bench = SteeredBench(HostDevice(tmp_path), graph, cleanup)
         assert (bench.pointers["0"] % 16, bench.pointers["2"] % 16) == (2, 0)
         assert ctypes.c_float.from_address(bench.pointers["1"]).value == 0.25
 

@@ -10,15 +10,14 @@ from hypothesis import given
 from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.live.attempts import _judged
 from cudnndiag.ops.conv.conv import RESULTS
-from cudnndiag.ops.conv.device import workbench
-from cudnndiag.ops.conv.device import workbench as workbench_module
-from cudnndiag.ops.conv.device.launches import SOURCE
+from cudnndiag.ops.conv.device import TASK
+from cudnndiag.ops.conv.device.bench import MOST_SUMS, SOURCE, ConvBench
 from cudnndiag.ops.conv.exactness import bias_gradient_as_conv
 from cudnndiag.rules.attempts.numerics import kind_of
 from cudnndiag.worker import compiler
-from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.job import Job
 from cudnndiag.worker.task import Machine
+from cudnndiag.worker.verify.buffers import Buffer
 from tests.support import conv_of, reference
 from tests.support.strategies import small_convs
 
@@ -29,7 +28,7 @@ LAYER = "--shape 2,6,7,8 --filter 10,6,3,2 --pad 1 --pass fwd"
 def armed(device, conv, **options):
     """Everything up to the execution, with NumPy's result ready to stand in for cuDNN's."""
     with ExitStack() as cleanup:
-        bench, workspace = workbench.Workbench(device, conv, cleanup, **options), Buffer(device, cleanup, 100)
+        bench, workspace = ConvBench(device, conv, cleanup, **options), Buffer(device, cleanup, 100)
         bench.prepare()
         bench.arm(workspace)
         name = RESULTS[conv.pass_]
@@ -56,10 +55,10 @@ def test_the_kernels_agree_with_numpy(device, conv):
 
 
 @pytest.mark.parametrize("pass_", ["fwd", "dgrad", "wgrad"])
-@pytest.mark.parametrize("most_sums", [workbench.MOST_SUMS, 64])
+@pytest.mark.parametrize("most_sums", [MOST_SUMS, 64])
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "f64", "i8"])
 def test_one_wrong_element_is_found_and_placed(device, monkeypatch, pass_, most_sums, dtype):
-    monkeypatch.setattr(workbench_module, "MOST_SUMS", most_sums)
+    monkeypatch.setattr("cudnndiag.ops.conv.device.bench.MOST_SUMS", most_sums)
     with armed(device, conv_of(LAYER.replace("fwd", pass_) + f" --dtype {dtype}")) as run:
         position = tuple(size - 1 for size in run.values.shape)
         run.values[position] += 1
@@ -176,7 +175,7 @@ def test_a_result_that_varies_between_runs(device, flags, outcome):
         "timed": False,
         "traced": False,
     }
-    job = Job(Machine(SimpleNamespace(unlogged=nullcontext), device, None, 0), request, print)
+    job = Job(Machine(SimpleNamespace(unlogged=nullcontext), device, None, 0), TASK, request, print)
     drifts = iter((0.001, 0.002))
     with armed(device, conv) as run:
 

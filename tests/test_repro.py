@@ -2,16 +2,20 @@
 
 import ast
 import lzma
+import os
 import re
 import shutil
+import subprocess
 
 import pytest
 
 from cudnndiag import Settings, diagnose
 from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.ops.conv import repro_c, repro_torch
+from cudnndiag.ops.conv.graphs import graph_of
 from tests.support import DATA, conv_of, convs_of, run
-from tests.support.c_programs import compiled
+from tests.support.c_programs import compiled, cudnn_folder
+from tests.support.graphs import graphs_in
 
 LAYERS = [
     "--shape 2,8,9,9 --pass fwd --api legacy --bias --groups 2 --dtype f16 --beta 1 --math tensor-op",
@@ -45,12 +49,28 @@ def test_the_program_for_a_bias_gradient_that_hangs(tmp_path):
     compiled(source, tmp_path)
 
 
+@needs_compilers
+@pytest.mark.parametrize("flags", [LAYERS[1], LAYERS[2], LAYERS[4]])
+def test_the_program_builds_the_workers_graph(h200, tmp_path, flags):
+    conv, log = conv_of(flags).lifted(), tmp_path / "program.log"
+    source = repro_c.program(conv, Attempt("graph", "ok"), [])
+    program = compiled(source, tmp_path, more=[DATA.parent / "support/no_gpu.c", "-ldl"])
+    variables = {"LD_LIBRARY_PATH": str(cudnn_folder()), "CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGDEST_DBG": str(log)}
+    done = subprocess.run([program], env=os.environ | variables, input="done", capture_output=True, text=True)
+    assert "FAILED: " in done.stdout.partition("executing")[2], done.stdout  # nothing has written the result
+    h200.run(conv, traced=True)
+    h200.save_trace(tmp_path / "worker.log")
+    (built,) = graphs_in(log.read_text())
+    assert built in graphs_in((tmp_path / "worker.log").read_text())
+    assert {each.uid for each in built.tensors} == {each.uid for each in graph_of(conv).graph.tensors}
+
+
 def test_the_program_keeps_engine_knobs_strides_and_alignment():
     source = repro(
         "--shape 2,8,9,9 --pass fwd --engine 1 --knob TILE_SIZE=2 --input-strides 800,100,10,1 --offset 4", "c"
     )
-    for kept in ("index = 1,", "{CUDNN_KNOB_TYPE_TILE_SIZE, 2}", "{800, 100, 10, 1}", "tensor(&x, x.type, 1, 4, 0)"):
-        assert kept in source
+    assert re.search(r"Graph convolution = \{.*_nodes, 1, 1, [01], \{\{CUDNN_KNOB_TYPE_TILE_SIZE, 2\}", source)
+    assert re.search(r"Tensor x = \{.*\{800, 100, 10, 1\}, \d+, 4, 4, ", source)
 
 
 @pytest.mark.parametrize("flags", LAYERS)

@@ -1,14 +1,15 @@
-"""A graph in the making. Each method adds a node, and gives the uid of its result."""
+"""Builds a graph node by node."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
+from cudnndiag.core.dtypes import ALL_DTYPES
 from cudnndiag.core.tensor import Shape
-from cudnndiag.graph.elements import cudnn_name_of
-from cudnndiag.graph.graph import Graph, GraphTensor, Node
-from cudnndiag.ops.attention.attention import dense_strides
+from cudnndiag.graph.graph import Graph, GraphTensor, GraphWithRoles, Node
 
 _SCALAR = (1, 1, 1, 1)
+_F32 = ALL_DTYPES["f32"].cudnn
 
 
 def swapped(numbers: Shape) -> Shape:
@@ -16,30 +17,39 @@ def swapped(numbers: Shape) -> Shape:
     return (*numbers[:2], numbers[3], numbers[2])
 
 
-class Sheet:
+def _row_major_strides(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class GraphBuilder:
+    """A method that adds a tensor, or a node with one result, gives that tensor's uid."""
+
     def __init__(self) -> None:
         self.tensors: dict[int, GraphTensor] = {}
-        self.roles: dict[str, int] = {}
+        self._roles: dict[str, int] = {}
         self._nodes: list[Node] = []
 
-    @property
-    def graph(self) -> Graph:
-        return Graph(tuple(self.tensors.values()), tuple(self._nodes))
+    def finished(self) -> GraphWithRoles:
+        return GraphWithRoles(Graph(tuple(self.tensors.values()), tuple(self._nodes)), self._roles)
 
-    def _add(self, dtype: str, shape: Shape, strides: Shape | None = None, **more: Any) -> int:
-        uid = len(self.tensors) + 1
-        self.tensors[uid] = GraphTensor(uid, dtype, shape, strides or dense_strides(shape), **more)
-        return uid
+    def add(self, tensor: GraphTensor, role: str | None = None) -> int:
+        self.tensors[tensor.uid] = tensor
+        if role:
+            self._roles[role] = tensor.uid
+        return tensor.uid
+
+    def _next(self, dtype: str, shape: Shape, strides: Shape | None = None, **more: Any) -> GraphTensor:
+        uid = max(self.tensors, default=0) + 1
+        return GraphTensor(uid, dtype, shape, strides or _row_major_strides(shape), **more)
 
     def stored(self, role: str, dtype: str, shape: Shape, strides: Shape | None = None, offset: int = 0) -> int:
-        self.roles[role] = self._add(dtype, shape, strides, offset=offset)
-        return self.roles[role]
+        return self.add(self._next(dtype, shape, strides, offset=offset), role)
 
     def virtual(self, shape: Shape, dtype: str = "f32", strides: Shape | None = None) -> int:
-        return self._add(dtype, shape, strides, virtual=True)
+        return self.add(self._next(dtype, shape, strides, virtual=True))
 
     def scalar(self, value: float, dtype: str = "f32") -> int:
-        return self._add(dtype, _SCALAR, by_value=True, value=value)
+        return self.add(self._next(dtype, _SCALAR, by_value=True, value=value))
 
     def node(self, operation: str, ports: Mapping[str, int | None], **settings: Any) -> None:
         self._nodes.append(Node.of(operation, ports, **settings))
@@ -54,17 +64,21 @@ class Sheet:
         dtype: str = "f32",
         precision: str | None = None,
         where: int | None = None,
-        **settings: int,
+        scales: tuple[float, float] | None = (1.0, 1.0),
+        **settings: float,
     ) -> int:
-        """The result has x's shape, and is computed in its own type unless `precision` names another."""
+        """The result has x's shape, and is computed in its own type unless `precision` names another.
+
+        `scales` multiply x and b. None leaves them to cuDNN's default.
+        """
         y = into or self.virtual(self.tensors[x].shape, dtype)
+        if scales:
+            settings["alpha1"], settings["alpha2"] = scales
         self.node(
             "POINTWISE",
             {"X": x, "B": b, "T": where, "Y": y},
             pointwiseMode=f"CUDNN_POINTWISE_{mode}",
-            mathPrec=cudnn_name_of(precision or dtype),
-            alpha1=1.0,
-            alpha2=1.0,
+            mathPrec=ALL_DTYPES[precision or dtype].cudnn,
             **settings,
         )
         return y
@@ -73,14 +87,14 @@ class Sheet:
         """`lengths` are the tensors that shorten its axes m, n and k."""
         c = into or self.virtual((*self.tensors[a].shape[:3], self.tensors[b].shape[3]))
         overrides = {f"{axis}Override": uid for axis, uid in lengths.items()}
-        self.node("MATMUL", {"matA": a, "matB": b, "matC": c, **overrides}, mathPrec=cudnn_name_of("f32"))
+        self.node("MATMUL", {"matA": a, "matB": b, "matC": c, **overrides}, mathPrec=_F32)
         return c
 
     def reduce(self, how: str, x: int, into: int | None = None) -> int:
         """Over the last axis, unless the shape of `into` says otherwise."""
         y = into or self.virtual((*self.tensors[x].shape[:3], 1))
-        settings = {"reductionOp": f"CUDNN_REDUCE_TENSOR_{how}", "mathPrec": cudnn_name_of("f32")}
-        self.node("REDUCTION", {"X": x, "Y": y}, **settings, isDeterministic=False)
+        operator = f"CUDNN_REDUCE_TENSOR_{how}"
+        self.node("REDUCTION", {"X": x, "Y": y}, reductionOp=operator, mathPrec=_F32, isDeterministic=False)
         return y
 
     def transposed(self, x: int, dtype: str) -> int:

@@ -1,15 +1,15 @@
-"""Writes a `Graph` as C, by the table in `nodes.py`. The calls are those that `device/lowering.py` makes."""
+"""Writes a `Graph` as C, by the table in `nodes.py`. The calls are those that `worker/lowering.py` makes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 
 from cudnndiag.core.cudnn.engine_names import KNOB_PREFIX, KNOBS, knob_number
+from cudnndiag.core.dtypes import ALL_DTYPES
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.resources import data_of
+from cudnndiag.core.resources import DATA
 from cudnndiag.core.words import listing
-from cudnndiag.graph.elements import bits_of, cudnn_name_of
-from cudnndiag.graph.graph import Graph, GraphTensor, Node
-from cudnndiag.graph.nodes import RECIPES, Settings, not_lowerable, settings_of
+from cudnndiag.graph.graph import GraphTensor, GraphWithRoles, Node
+from cudnndiag.graph.nodes import Attribute, descriptors_of, not_lowerable
 
 _C_TYPES = {
     "INT64": "int64_t",
@@ -17,6 +17,7 @@ _C_TYPES = {
     "DOUBLE": "double",
     "BOOLEAN": "char",
     "DATA_TYPE": "cudnnDataType_t",
+    "CONVOLUTION_MODE": "cudnnConvolutionMode_t",
     "POINTWISE_MODE": "cudnnPointwiseMode_t",
     "REDUCTION_OPERATOR_TYPE": "cudnnReduceTensorOp_t",
     "RNG_DISTRIBUTION": "cudnnRngDistribution_t",
@@ -24,33 +25,67 @@ _C_TYPES = {
 _MOST_AXES = 8
 
 
-def support() -> str:
-    """The types and functions that `definition` builds on, and those that plan and run a graph."""
-    return (data_of("graph") / "backend.c.in").read_text(encoding="utf-8")
+def harness() -> str:
+    """What every program starts with: tensors between guard zones, on the host and on the device."""
+    return (DATA / "repro/harness.c.in").read_text(encoding="utf-8")
 
 
-def definition(name: str, graph: Graph, roles: Mapping[str, int], insists: bool = False) -> str:
-    """A `Graph` of that name in C. Unless it `insists`, the heuristics stand in for an engine that is not offered."""
-    unknown = not_lowerable(graph) or [
-        f"the tensor {tensor.uid}"
-        for tensor in graph.tensors
-        if tensor.ragged_offset is not None or tensor.vector_count != 1 or len(tensor.shape) > _MOST_AXES
-    ]
-    if unknown:
+def graph_api() -> str:
+    """What `graph_definition` builds on, and the functions that plan and execute a graph."""
+    return (DATA / "repro/graph_api.c.in").read_text(encoding="utf-8")
+
+
+def comment(lines: Iterable[str]) -> str:
+    """The inside of a block comment."""
+    return "\n".join(f" * {line}".replace("*/", "* /").rstrip() for line in lines)
+
+
+def literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(literal, value))
+    if isinstance(value, float) and math.isnan(value):
+        return "NAN"
+    if isinstance(value, float) and math.isinf(value):
+        return "-INFINITY" if value < 0 else "INFINITY"
+    if isinstance(value, str) and not value.isidentifier():  # a log's text must not become code
+        raise InputError(f"--repro c cannot write the setting {value!r}.")
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def tensor_definition(variable: str, tensor: GraphTensor, role: str) -> str:
+    if tensor.ragged_offset is not None or tensor.vector_count != 1 or len(tensor.shape) > _MOST_AXES:
+        raise InputError(f"--repro c cannot write the tensor {tensor.uid}.")
+    dtype = ALL_DTYPES[tensor.dtype]
+    element = literal((dtype.cudnn, dtype.bytes, dtype.exponent_bits, dtype.signed))
+    layout = f"{len(tensor.shape)}, {{{literal(tensor.shape)}}}, {{{literal(tensor.strides)}}}, {tensor.span}"
+    rest = literal((tensor.alignment, tensor.offset, tensor.reordering, float(tensor.value or 0)))
+    return f'static Tensor {variable} = {{{tensor.uid}, "{role}", {_place(tensor)}, {element}, {layout}, {rest}}};'
+
+
+def graph_definition(name: str, whole: GraphWithRoles, insists: bool = False, defined: Collection[str] = ()) -> str:
+    """A `Graph` of that name in C. Unless it `insists`, the heuristics stand in for an engine that is not offered.
+
+    `defined` are the roles whose tensors the program has already, in variables of those names.
+    """
+    graph = whole.graph
+    if unknown := not_lowerable(graph):
         raise InputError(f"--repro c cannot write {listing(unknown)}.")
-    named = {uid: role for role, uid in roles.items()}
-    knobs = "".join(
-        f"{{{KNOB_PREFIX + knob if knob in KNOBS else knob_number(knob)}, {value}}}, " for knob, value in graph.knobs
-    )
+    roles = {uid: role for role, uid in whole.roles.items()}
+    lines, pointers = [], []
+    for number, tensor in enumerate(graph.tensors, 1):
+        role = roles.get(tensor.uid, "")
+        variable = role if role in defined else f"{name}_{number}"
+        if role not in defined:
+            lines.append(tensor_definition(variable, tensor, role))
+        pointers.append(f"&{variable}")
+    knobs = "".join(f"{{{_knob(knob)}, {value}}}, " for knob, value in graph.knobs)
     engine = -1 if graph.engine is None else graph.engine
-    lines = [
-        f"static Tensor {name}_tensors[] = {{",
-        *(f"    {_tensor(tensor, named.get(tensor.uid, ''))}," for tensor in graph.tensors),
-        "};",
+    lines += [
+        f"static Tensor *const {name}_tensors[] = {{{', '.join(pointers)}}};",
         "",
         f"static void {name}_nodes(const Graph *g, Descriptor *nodes) {{",
         "    Descriptor d;",
-        *(f"    {line}" for place, node in enumerate(graph.nodes) for line in _node(node, place)),
+        *(f"    {line}" for place, node in enumerate(graph.nodes) for line in _node(node, f"nodes[{place}]")),
         "}",
         "",
         f"static const Graph {name} = {{{name}_tensors, {len(graph.tensors)}, {name}_nodes, {len(graph.nodes)}, "
@@ -59,46 +94,31 @@ def definition(name: str, graph: Graph, roles: Mapping[str, int], insists: bool 
     return "\n".join(lines)
 
 
-def literal(value: object) -> str:
-    if isinstance(value, tuple):
-        return ", ".join(map(literal, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NAN" if math.isnan(value) else "-" * (value < 0) + "INFINITY"
-    if isinstance(value, str) and not value.isidentifier():  # a log's text must not become code
-        raise InputError(f"--repro c cannot write the setting {value!r}.")
-    return str(int(value) if isinstance(value, bool) else value)
+def _knob(name: str) -> str:
+    return KNOB_PREFIX + name if name in KNOBS else str(knob_number(name))
 
 
-def _tensor(tensor: GraphTensor, role: str) -> str:
-    place = "VIRTUAL" if tensor.virtual else "BY_VALUE" if tensor.by_value else "ON_DEVICE"
-    return (
-        f'{{{tensor.uid}, "{role}", {place}, {cudnn_name_of(tensor.dtype)}, {-(-bits_of(tensor.dtype) // 8)}, '
-        f"{len(tensor.shape)}, {{{literal(tensor.shape)}}}, {{{literal(tensor.strides)}}}, {tensor.span}, "
-        f"{tensor.alignment}, {tensor.offset}, {literal(tensor.reordering)}, {literal(float(tensor.value or 0))}}}"
-    )
+def _place(tensor: GraphTensor) -> str:
+    if tensor.virtual:
+        return "VIRTUAL"
+    return "BY_VALUE" if tensor.by_value else "ON_DEVICE"
 
 
-def _node(node: Node, place: int) -> Iterator[str]:
-    recipe = RECIPES[node.operation]
-    prefix, made = f"OPERATION_{recipe.prefix}", f"nodes[{place}]"
-    yield f"{made} = d = create(CUDNN_BACKEND_OPERATION_{node.operation}_DESCRIPTOR);"
-    yield from _settings(node, prefix, recipe.settings)
-    for name, port in node.ports:
-        tensors = ", ".join(f"tensor(g, {uid})" for uid in ((port,) if isinstance(port, int) else port))
-        yield f"LINK(d, {prefix}_{recipe.ports[name]}, {tensors});"
-    if function := recipe.function:
-        yield f"d = create(CUDNN_BACKEND_{function.name}_DESCRIPTOR);"
-        yield from _settings(node, function.name, function.settings)
-        yield f"LINK({made}, {prefix}_{function.attribute}, finalized(d));"
-    yield f"finalized({made}); /* {node.name} */"
+def _node(node: Node, variable: str) -> Iterator[str]:
+    described = descriptors_of(node)
+    yield f"{variable} = d = create(CUDNN_BACKEND_{described.kind});"
+    yield from _settings(node, described.settings)
+    for attribute, uids in described.tensors.items():
+        yield f"LINK(d, {attribute}, {', '.join(f'tensor(g, {uid})' for uid in uids)});"
+    if function := described.function:
+        yield f"d = create(CUDNN_BACKEND_{function.kind});"
+        yield from _settings(node, function.settings)
+        yield f"LINK({variable}, {function.attribute}, finalized(d));"
+    yield f"finalized({variable}); /* {node.name} */"
 
 
-def _settings(node: Node, prefix: str, table: Settings) -> Iterator[str]:
-    scale = "DOUBLE" if node.setting("mathPrec") == "CUDNN_DATA_DOUBLE" else "FLOAT"
-    for name, value in settings_of(node).items():
-        if name in table:
-            attribute, type_ = table[name]
-            type_ = scale if type_ == "SCALE" else type_
-            if type_ not in _C_TYPES:
-                raise InputError(f"--repro c cannot write {name} of the node {node.name}.")
-            yield f"SET(d, {prefix}_{attribute}, {type_}, {_C_TYPES[type_]}, {literal(value)});"
+def _settings(node: Node, settings: Iterable[Attribute]) -> Iterator[str]:
+    for name, type_, value in settings:
+        if type_ not in _C_TYPES:
+            raise InputError(f"--repro c cannot write {name} of the node {node.name}.")
+        yield f"SET(d, {name}, {type_}, {_C_TYPES[type_]}, {literal(value)});"

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from cudnndiag.graph.elements import element_named
+from cudnndiag.core.dtypes import logged_dtype
 from cudnndiag.graph.graph import NOT_REORDERED, Graph, GraphTensor, Node, Port, Setting
 
 _UID = re.compile(r"-?\d{1,19}")
@@ -51,7 +51,7 @@ def _tensors(described: dict[str, Any]) -> Iterator[GraphTensor]:
     yield from offsets
     yield GraphTensor(
         _whole(int(described["name"])),
-        element_named(str(described["dataType"])[:_LONGEST_NAME]),
+        logged_dtype(str(described["dataType"])[:_LONGEST_NAME]),
         shape,
         strides,
         virtual=bool(described.get("isVirtual")),

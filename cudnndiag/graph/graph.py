@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from cudnndiag.core.dtypes import bits_of
 from cudnndiag.core.subjects import Knobs, Problem, as_tuples
 from cudnndiag.core.tensor import Shape
-from cudnndiag.graph.elements import bits_of
 
 NOT_REORDERED = "CUDNN_TENSOR_REORDERING_NONE"
 Port = int | tuple[int, ...]  # a tensor's uid, or several
@@ -16,7 +16,7 @@ Setting = str | float | bool | tuple[Any, ...] | None
 
 class GraphTensor(NamedTuple):
     uid: int
-    dtype: str  # a name of `elements.py`, such as "f16" or "i64"
+    dtype: str  # a name of `core/dtypes.py`, such as "f16" or "i64"
     shape: Shape
     strides: Shape
     virtual: bool = False
@@ -110,3 +110,22 @@ class Graph(Problem):
         tensors = tuple(GraphTensor(*tensor) for tensor in as_tuples(message["tensors"]))
         nodes = tuple(Node(*node) for node in as_tuples(message["nodes"]))
         return cls(tensors, nodes, message.get("engine"), as_tuples(message.get("knobs", ())))
+
+
+class GraphWithRoles(NamedTuple):
+    """A graph, and what an operation calls its tensors."""
+
+    graph: Graph
+    roles: dict[str, int]  # the uid of each, such as "x" or "dq"
+
+    def name_of(self, tensor: GraphTensor) -> str:
+        """Its role, or else its uid."""
+        return next((role for role, uid in self.roles.items() if uid == tensor.uid), str(tensor.uid))
+
+    @property
+    def arguments(self) -> dict[str, GraphTensor]:
+        """The tensors that an execution takes a pointer to, by name."""
+        return {self.name_of(tensor): tensor for tensor in self.graph.tensors if not tensor.virtual}
+
+    def pinned(self, engine: int | None, knobs: Knobs) -> "GraphWithRoles":
+        return GraphWithRoles(self.graph.but(engine=engine, knobs=knobs), self.roles)

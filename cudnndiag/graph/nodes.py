@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from cudnndiag.graph.elements import ELEMENTS
+from cudnndiag.core.dtypes import ALL_DTYPES
 from cudnndiag.graph.graph import Graph, Node
 
-Settings = Mapping[str, tuple[str, str]]  # the attribute, and its type. "SCALE" is the float that suits the node
+# The attribute of each setting and its type, in the order in which they are set. "SCALE" is a float or a double.
+Settings = Mapping[str, tuple[str, str]]
 
 
 class Function(NamedTuple):
@@ -35,10 +36,10 @@ _X_AND_Y = {"X": "XDESC", "Y": "YDESC"}
 _CONVOLUTION = Function("CONVOLUTION", "CONV_DESC", _COMPUTE | {
     "mode": ("CONV_MODE", "CONVOLUTION_MODE"), "nbSpatialDims": ("SPATIAL_DIMS", "INT64"),
     "pad_lower": ("PRE_PADDINGS", "INT64"), "pad_upper": ("POST_PADDINGS", "INT64"),
-    "stride": ("FILTER_STRIDES", "INT64"), "dilation": ("DILATIONS", "INT64"),
+    "dilation": ("DILATIONS", "INT64"), "stride": ("FILTER_STRIDES", "INT64"),
 })  # fmt: skip
-_POINTWISE = Function("POINTWISE", "PW_DESCRIPTOR", _PRECISION | {
-    "pointwiseMode": ("MODE", "POINTWISE_MODE"), "axis": ("AXIS", "INT64"),
+_POINTWISE = Function("POINTWISE", "PW_DESCRIPTOR", {
+    "pointwiseMode": ("MODE", "POINTWISE_MODE"), **_PRECISION, "axis": ("AXIS", "INT64"),
     "lowerClip": ("RELU_LOWER_CLIP", "DOUBLE"), "upperClip": ("RELU_UPPER_CLIP", "DOUBLE"),
     "lowerClipSlope": ("RELU_LOWER_CLIP_SLOPE", "DOUBLE"), "alpha": ("ELU_ALPHA", "DOUBLE"),
     "softplusBeta": ("SOFTPLUS_BETA", "DOUBLE"), "swishBeta": ("SWISH_BETA", "DOUBLE"),
@@ -140,7 +141,51 @@ RECIPES = {
 _DERIVED = ("groupCount", "paddingDataType")  # these follow from the tensors and from mathPrec
 
 
-def settings_of(node: Node) -> dict[str, object]:
+class Attribute(NamedTuple):
+    name: str  # after CUDNN_ATTR_
+    type: str  # after CUDNN_TYPE_
+    value: object
+
+
+class FunctionDescriptor(NamedTuple):
+    kind: str  # after CUDNN_BACKEND_
+    settings: list[Attribute]
+    attribute: str  # of the node, that takes it
+
+
+class NodeDescriptor(NamedTuple):
+    kind: str
+    settings: list[Attribute]
+    tensors: dict[str, tuple[int, ...]]  # the uids that each attribute takes
+    function: FunctionDescriptor | None
+
+
+def descriptors_of(node: Node) -> NodeDescriptor:
+    """What cuDNN is to be given for a node, from Python or from C. The node must be lowerable."""
+    recipe = RECIPES[node.operation]
+    prefix = f"OPERATION_{recipe.prefix}"
+    tensors = {}
+    for name, port in node.ports:
+        tensors[f"{prefix}_{recipe.ports[name]}"] = (port,) if isinstance(port, int) else port
+    function = None
+    if recipe.function:
+        name, attribute, table = recipe.function
+        function = FunctionDescriptor(f"{name}_DESCRIPTOR", _attributes(node, name, table), f"{prefix}_{attribute}")
+    settings = _attributes(node, prefix, recipe.settings)
+    return NodeDescriptor(f"OPERATION_{node.operation}_DESCRIPTOR", settings, tensors, function)
+
+
+def _attributes(node: Node, prefix: str, table: Settings) -> list[Attribute]:
+    scale = "DOUBLE" if node.setting("mathPrec") == ALL_DTYPES["f64"].cudnn else "FLOAT"
+    settings = _settings_of(node)
+    return [
+        Attribute(f"{prefix}_{attribute}", scale if type_ == "SCALE" else type_, settings[name])
+        for name, (attribute, type_) in table.items()
+        if name in settings
+    ]
+
+
+def _settings_of(node: Node) -> dict[str, object]:
     """Its settings as the backend API takes them, with what the JSON abbreviates written out."""
     settings: dict[str, object] = {name: value for name, value in node.settings if name not in _DERIVED}
     if "pad" in settings:
@@ -149,7 +194,7 @@ def settings_of(node: Node) -> dict[str, object]:
         swish = "SWISH" in str(settings.get("pointwiseMode"))
         settings["swishBeta" if swish else "softplusBeta"] = settings.pop("beta")
     if isinstance(stride := settings.get("stride"), tuple):
-        settings = {"nbSpatialDims": len(stride)} | settings  # it must be set before the arrays
+        settings.setdefault("nbSpatialDims", len(stride))
     if settings.get("isDeterministic") is False:
         del settings["isDeterministic"]  # the default, and older versions lack the attribute
     return settings
@@ -157,7 +202,7 @@ def settings_of(node: Node) -> dict[str, object]:
 
 def not_lowerable(graph: Graph) -> list[str]:
     """What keeps the graph from being built again, as in "the node signal"."""
-    types = (f"the type {tensor.dtype}" for tensor in graph.tensors if tensor.dtype not in ELEMENTS)
+    types = (f"the type {tensor.dtype}" for tensor in graph.tensors if tensor.dtype not in ALL_DTYPES)
     return list(dict.fromkeys((*(part for node in graph.nodes for part in _unknown_parts(node)), *types)))
 
 
@@ -168,5 +213,5 @@ def _unknown_parts(node: Node) -> Iterator[str]:
         return
     known = (*recipe.settings, *(recipe.function.settings if recipe.function else ()))
     unknown = [name for name, _ in node.ports if name not in recipe.ports]
-    unknown += [name for name, value in settings_of(node).items() if name not in known or value is None]
+    unknown += [name for name, value in _settings_of(node).items() if name not in known or value is None]
     yield from (f"{name} of the node {node.name}" for name in unknown)

@@ -5,8 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_int, c_int64, c_void_p
-from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any
 
 from cudnndiag.worker.constants import Attr, Kind, Type
 from cudnndiag.worker.library import Cudnn
@@ -25,7 +24,6 @@ _C_TYPES: dict[Type, Any] = {
 }
 _MOST_JSON_BYTES = 1 << 14
 
-_Name = TypeVar("_Name", bound=IntEnum)  # of an attribute
 Values = tuple[Type, Sequence[Any]]
 
 
@@ -49,7 +47,7 @@ class Backend:
         self._cleanup.callback(self.cudnn.status_of, "cudnnBackendDestroyDescriptor", descriptor)
         return descriptor
 
-    def make(self, kind: Kind, attributes: Mapping[_Name, Values]) -> c_void_p:
+    def make(self, kind: Kind, attributes: Mapping[Attr, Values]) -> c_void_p:
         descriptor = self.create(kind)
         for name, (type_, values) in attributes.items():
             array = (_C_TYPES.get(type_, c_int) * len(values))(*values)
@@ -69,8 +67,11 @@ class Backend:
 
     def children(self, descriptor: c_void_p, name: Attr, kind: Kind, most: int) -> list[c_void_p]:
         """cuDNN fills descriptors that the caller has created."""
-        empty = [self.create(kind) for _ in range(most)]
-        return empty and empty[: self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, most, (c_void_p * most)(*empty))]
+        if not most:
+            return []
+        created = [self.create(kind) for _ in range(most)]
+        filled = self._get(descriptor, name, Type.BACKEND_DESCRIPTOR, most, (c_void_p * most)(*created))
+        return created[:filled]
 
     def _get(self, descriptor: c_void_p, name: Attr, type_: Type, most: int, array: object) -> int:
         count = c_int64()

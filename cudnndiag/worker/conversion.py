@@ -32,6 +32,8 @@ class Relayout(NamedTuple):
 class ConversionPlanner:
     """Every copy goes to the workspace."""
 
+    needs_gpu = True
+
     def __init__(self, kernels: Kernels, relayouts: Sequence[Relayout]) -> None:
         self._kernels, self._relayouts = kernels, relayouts
 

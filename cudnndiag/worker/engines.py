@@ -1,15 +1,17 @@
 """Chooses, builds and runs the engines of any graph, on the real GPU or for a described one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from ctypes import c_void_p
 from functools import partial
 
 from cudnndiag.core.cudnn.engine_names import knob_name, knob_number
-from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.subjects import Knobs, Problem
+from cudnndiag.core.subjects import Knobs
+from cudnndiag.graph.graph import GraphWithRoles
 from cudnndiag.worker.backend import Backend, Values, descriptors, int64s
-from cudnndiag.worker.constants import Attr, Behavior, Data, Heuristics, Kind, Note, Pointwise, Type, constant
+from cudnndiag.worker.constants import Attr, Behavior, Heuristics, Kind, Note, Type
+from cudnndiag.worker.lowering import lower
+from cudnndiag.worker.lowering import pointwise_function as pointwise_function
 from cudnndiag.worker.plan import Offer, Plan, Pointers
 
 _MOST_KNOBS = 12
@@ -17,32 +19,16 @@ _MOST_NOTES = 32
 _UNSET = -1
 
 
-def data_type(dtype: str) -> Values:
-    return Type.DATA_TYPE, [constant(Data, DTYPES[dtype].cudnn)]
-
-
-def pointwise_function(backend: Backend, mode: Pointwise, precision: str) -> c_void_p:
-    return backend.make(
-        Kind.POINTWISE_DESCRIPTOR,
-        {Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, [mode]), Attr.POINTWISE_MATH_PREC: data_type(precision)},
-    )
-
-
 class EnginePlanner:
-    def __init__(
-        self,
-        backend: Backend,
-        problem: Problem,
-        operations: Sequence[c_void_p],
-        uids: Mapping[str, int],
-        device: c_void_p | None = None,
-    ) -> None:
-        """`operations` are finalized, and `uids` has each tensor that takes a pointer, by the pointer's name.
+    """Its plans take a pointer for each of the graph's `arguments`."""
 
-        `device` describes a GPU that is not there.
-        """
-        self._backend, self._cudnn, self._problem = backend, backend.cudnn, problem
-        self._operations, self._uids, self._device = operations, uids, device
+    def __init__(self, backend: Backend, graph: GraphWithRoles, device: c_void_p | None = None) -> None:
+        """`device` describes a GPU that is not there. Raises `RefusalError`."""
+        self._backend, self._cudnn, self._device = backend, backend.cudnn, device
+        self._pinned_engine, self._pinned_knobs = graph.graph.engine, graph.graph.knobs
+        self._uids = {name: tensor.uid for name, tensor in graph.arguments.items()}
+        self._operations = lower(backend, graph)
+        self.needs_gpu = device is None
 
     def _on_device(self, by_description: Attr | None, by_handle: Attr | None) -> dict[Attr, Values]:
         if self._device is not None:
@@ -55,14 +41,13 @@ class EnginePlanner:
             {Attr.OPERATIONGRAPH_OPS: descriptors(*self._operations)}
             | self._on_device(None, Attr.OPERATIONGRAPH_HANDLE),
         )
-        if not self._problem.knobs:
-            yield from (
-                offer
-                for offer in self._ranked(graph, every or self._problem.engine is not None)
-                if self._problem.engine in (None, offer.id)
-            )
-        if self._problem.engine is not None:
-            yield self._configured(graph, self._problem.engine, self._problem.knobs)
+        pinned = self._pinned_engine
+        if not self._pinned_knobs:
+            for offer in self._ranked(graph, all_at_once=every or pinned is not None):
+                if pinned is None or offer.id == pinned:
+                    yield offer
+        if pinned is not None:
+            yield self._configured(graph, pinned, self._pinned_knobs)
 
     def _ranked(self, graph: c_void_p, all_at_once: bool) -> Iterator[Offer]:
         backend = self._backend

@@ -8,14 +8,14 @@ from functools import partial
 from cudnndiag.core.cudnn.status import SUCCESS, is_kind
 from cudnndiag.core.protocol import CONVERSION, Event, Measured, RawOutcome, Run
 from cudnndiag.core.results.evidence import ENGINE_SEARCH, Shortage
-from cudnndiag.ops.registry import part_of
 from cudnndiag.worker import conversion
-from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.launches import Device, DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
-from cudnndiag.worker.plan import Offer
+from cudnndiag.worker.plan import Offer, Planner
 from cudnndiag.worker.stopwatch import Stopwatch, time_once
-from cudnndiag.worker.task import Bench, Machine, Step, Task
+from cudnndiag.worker.task import Machine, ShortageError, Step, Task
+from cudnndiag.worker.verify.bench import Bench
+from cudnndiag.worker.verify.buffers import Buffer
 
 _TIMED_RUNS = 3
 
@@ -28,18 +28,12 @@ class _NothingFitsError(Exception):
     """The tensors do not fit, so no other algorithm is worth trying."""
 
 
-class _ShortageError(Exception):
-    def __init__(self, shortage: Shortage) -> None:
-        self.shortage = shortage
-
-
 class Job:
     """Emits `begin` before an attempt and `attempt` after it, so that the parent knows whom to blame for a crash."""
 
-    def __init__(self, machine: Machine, request: Run, emit: Callable[[Event], None]) -> None:
+    def __init__(self, machine: Machine, task_type: type[Task], request: Run, emit: Callable[[Event], None]) -> None:
         self._machine, self._request, self._emit = machine, request, emit
         self._cleanup = ExitStack()
-        task_type: type[Task] = part_of(request["operation"], "device", "TASK")
         self._task = task_type(machine, request["problem"], request["api"], self._cleanup)
         self._problem = self._task.problem
         self._settled = set(request.get("skip", ()))
@@ -62,7 +56,7 @@ class Job:
             result = {"outcome": "refused", "call": refusal.call, "status": refusal.status, "reason": refusal.reason}
             if is_kind(refusal.status, "EXECUTION_FAILED") or self._context_is_ruined():
                 result["outcome"] = "crashed"
-        except _ShortageError as error:
+        except ShortageError as error:
             result = {"outcome": "refused", "shortage": error.shortage}
         except DeviceError as error:
             result = {"outcome": "crashed", "reason": f"the GPU reported {error}"}
@@ -84,15 +78,11 @@ class Job:
     def _search(self) -> Measured | None:
         """Its own result is for what befalls the problem as a whole."""
         machine, every, resumed = self._machine, self._request["every"], "skip" in self._request
-        planner = (
-            conversion.ConversionPlanner(machine.gpu.kernels(conversion.SOURCE), self._task.relayouts())
-            if self._request["api"] == CONVERSION and machine.gpu
-            else self._task.planner()
-        )
+        planner = self._planner()
         if machine.gpu is None:
             if self._problem.bytes > machine.memory:
-                raise _ShortageError(Shortage("tensors", self._problem.bytes, machine.memory))
-            if self._request["api"] == "legacy" or machine.described is None:
+                raise ShortageError(Shortage("tensors", self._problem.bytes, machine.memory))
+            if planner.needs_gpu:
                 return {"outcome": "accepted"}
         elif not resumed and not self._stopwatch:
             for step in self._task.steps():
@@ -104,56 +94,47 @@ class Job:
             identity: Measured = {"id": offer.id, "knobs": offer.knobs, "notes": offer.notes}
             identity |= more
             ran = self._attempt(identity, partial(self._try, offer)) in ("ran", "built")
-            # Where PyTorch would go on to the next engine, others would not, so both are tried.
-            if ran and not every and not self._task.is_blocked(offer):
+            # Where one framework would go on to the next engine, others would not, so both are tried.
+            if ran and not every and not offer.blocked:
                 break
             self._emit({"event": "begin", "attempt": {}})
         if tried or resumed:
             return None
         return {"outcome": "refused", "call": ENGINE_SEARCH, "reason": machine.cudnn.last_error(), "no_engine": True}
 
+    def _planner(self) -> Planner:
+        gpu = self._machine.gpu
+        if gpu and self._request["api"] == CONVERSION:
+            return conversion.ConversionPlanner(gpu.kernels(conversion.SOURCE), self._task.relayouts())
+        return self._task.planner()
+
     def _to_try(self, offers: Iterator[Offer]) -> Iterator[tuple[Offer, Measured]]:
         if self._stopwatch and self._stopwatch.surveys:
             skipped = self._request.get("skip", ())
-            usable = (offer for offer in offers if offer.id not in skipped and not self._task.is_last_resort(offer))
+            usable = (offer for offer in offers if offer.id not in skipped and not offer.last_resort)
             return ((offer, {"rank": rank}) for rank, offer in self._stopwatch.survey(usable))
-        return ((offer, {}) for offer in self._in_order(offers) if offer.id not in self._settled)
-
-    def _in_order(self, offers: Iterator[Offer]) -> Iterator[Offer]:
-        last = []
-        for offer in offers:
-            if self._task.is_last_resort(offer):
-                last.append(offer)
-            else:
-                yield offer
-        yield from last
+        return ((offer, {}) for offer in offers if offer.id not in self._settled)
 
     def _try(self, offer: Offer) -> Measured:
-        problem, gpu = self._problem, self._machine.gpu
-        if reason := self._task.exclusion(offer):
-            return {"outcome": "skipped", "reason": reason}
-        plan = offer.build()
-        if problem.workspace_limit is not None and plan.workspace > problem.workspace_limit:
-            raise _ShortageError(Shortage("limit", plan.workspace, problem.workspace_limit))
-        # The graph API takes no size, so it would write past the end. The legacy API is left to notice.
-        if problem.workspace is not None and plan.workspace > problem.workspace and self._request["api"] == "graph":
-            raise _ShortageError(Shortage("passed", plan.workspace, problem.workspace))
+        if offer.excluded:
+            return {"outcome": "skipped", "reason": offer.excluded}
+        plan, gpu = offer.build(), self._machine.gpu
+        size = self._task.workspace_for(plan)
         if gpu is None:
-            if plan.workspace > (room := self._machine.room_beside(problem.bytes)):
-                raise _ShortageError(Shortage("workspace", plan.workspace, room))
+            if plan.workspace > (room := self._machine.room_beside(self._problem.bytes)):
+                raise ShortageError(Shortage("workspace", plan.workspace, room))
             self._settled.add(offer.id)
             return {"outcome": "built", "workspace": plan.workspace}
         self._emit({"event": "planned", "attempt": {"workspace": plan.workspace}})
         if self._bench is None:
             self._bench = self._set_up(gpu, self._task.bench, self._cleanup)
-        size = plan.workspace if problem.workspace is None else problem.workspace
         with ExitStack() as cleanup:
             try:
                 workspace = Buffer(gpu, cleanup, size)
             except OutOfMemoryError:
-                raise _ShortageError(Shortage("workspace", size, gpu.free_memory())) from None
+                raise ShortageError(Shortage("workspace", size, gpu.free_memory())) from None
             self._settled.add(offer.id)
-            execute = partial(self._task.execute, plan, self._bench.pointers, workspace)
+            execute = partial(plan.execute, self._bench.pointers, workspace.address, workspace.size)
             return self._measure(gpu, self._bench, workspace, offer.notes, execute)
 
     def _set_up(self, gpu: Device, make: Callable[[Device, ExitStack], Bench], cleanup: ExitStack) -> Bench:

@@ -1,24 +1,11 @@
-"""What a device must offer to run our kernels, and the arguments of those in common.cuh."""
+"""What a device must offer to run our kernels."""
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_int64, c_uint64
 from pathlib import Path
 from typing import Protocol
 
 COMMON = Path(__file__).with_name("common.cuh")
-STRAY_SLOTS = 8
-
-
-class Strays(ctypes.Structure):
-    _fields_ = tuple((name, c_int64 * STRAY_SLOTS) for name in ("count", "first"))
-
-
-class Scan(ctypes.Structure):
-    _fields_ = (
-        *((name, c_uint64) for name in ("strays", "data")),
-        *((name, c_int64) for name in ("first", "count", "poison", "slot")),
-    )
 
 
 class OutOfMemoryError(Exception):

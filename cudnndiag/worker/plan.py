@@ -18,8 +18,13 @@ class Offer(NamedTuple):
     knobs: Knobs
     notes: tuple[str, ...]
     build: Callable[[], Plan]
+    excluded: str | None = None  # why the problem's settings rule it out
+    last_resort: bool = False  # frameworks take it only if nothing else runs, so it is not surveyed for speed
+    blocked: bool = False  # some framework would go on to the next one
 
 
 class Planner(Protocol):
+    needs_gpu: bool  # to offer anything
+
     def offers(self, every: bool) -> Iterator[Offer]:
         """In the order in which a framework would try them. An engine may come again with other knobs."""

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from cudnndiag.core.protocol import Facts, Question, Run
 from cudnndiag.install.mapped import mapped_libraries
+from cudnndiag.ops.registry import part_of
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.channel import Channel
 from cudnndiag.worker.job import Job, RuinedError
@@ -20,7 +21,7 @@ from cudnndiag.worker.task import Machine
 
 def _answer(machine: Machine, request: Run | Question, channel: Channel) -> dict[str, Any]:
     if request["request"] == "run":
-        Job(machine, request, channel.emit).run()
+        Job(machine, part_of(request["operation"], "device", "TASK"), request, channel.emit).run()
         return {}
     if request["request"] == "libraries":
         return {"libraries": mapped_libraries()}

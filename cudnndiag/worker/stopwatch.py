@@ -5,10 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from cudnndiag.worker.buffers import GUARD, Buffer
-from cudnndiag.worker.launches import Device, Scan
+from cudnndiag.worker.launches import Device
 from cudnndiag.worker.plan import Offer
-from cudnndiag.worker.task import Bench
+from cudnndiag.worker.verify.arguments import Scan
+from cudnndiag.worker.verify.bench import Bench
+from cudnndiag.worker.verify.buffers import GUARD, Buffer
 
 _OCCUPYING_SCANS = 8
 _MOST_WARM_UPS = 5
@@ -59,7 +60,8 @@ class Stopwatch:
         if not self.surveys:
             warmed = first
             for _ in range(_MOST_WARM_UPS):
-                warmed += once() if warmed < _WARM_UP_MS else 0
+                if warmed < _WARM_UP_MS:
+                    warmed += once()
         times = [once()]
         while len(times) < self._samples and self._is_worth_more(times):
             times.append(once())

@@ -1,18 +1,21 @@
 """What an operation gives the child: `TASK` in its package `device`. `job.py` does the rest for all of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
-from cudnndiag.core.results.evidence import Check
+from cudnndiag.core.results.evidence import Shortage
 from cudnndiag.core.subjects import Problem
-from cudnndiag.worker.buffers import Buffer
+from cudnndiag.graph.graph import GraphWithRoles
+from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.conversion import Relayout
-from cudnndiag.worker.launches import Device, Kernels
+from cudnndiag.worker.engines import EnginePlanner
+from cudnndiag.worker.launches import Device
 from cudnndiag.worker.library import Cudnn
-from cudnndiag.worker.plan import Offer, Plan, Planner, Pointers
+from cudnndiag.worker.plan import Plan, Planner, Pointers
+from cudnndiag.worker.verify.bench import Bench
 
 
 class Machine(NamedTuple):
@@ -30,27 +33,9 @@ class Machine(NamedTuple):
         return self.memory - tensors
 
 
-class Bench(ABC):
-    """A problem's tensors on the device. `prepare` comes once, then `arm` before each execution and `inspect` after."""
-
-    pointers: Pointers
-    unchecked: str | None = None  # why the result cannot be compared with a reference
-    kernels: Kernels | None = None
-
-    @property
-    def reference_is_kept(self) -> bool:
-        """Whether checking again costs next to nothing."""
-        return False
-
-    @abstractmethod
-    def prepare(self) -> None: ...
-
-    def arm(self, workspace: Buffer) -> None:
-        workspace.spoil()
-
-    def inspect(self, workspace: Buffer, notes: Collection[str]) -> tuple[Check, int]:
-        """What the execution left behind, and a checksum of the result. Not called where it is `unchecked`."""
-        raise NotImplementedError
+class ShortageError(Exception):
+    def __init__(self, shortage: Shortage) -> None:
+        self.shortage = shortage
 
 
 class Step(NamedTuple):
@@ -64,19 +49,31 @@ class Step(NamedTuple):
 class Task(ABC):
     """One problem through one API. What it makes lives until `cleanup` closes."""
 
-    problem: Problem
-
-    @abstractmethod
     def __init__(self, machine: Machine, message: dict[str, Any], api: str, cleanup: ExitStack) -> None:
-        """Reads the problem from its message, and does not call cuDNN yet."""
+        self.machine, self.api, self.cleanup = machine, api, cleanup
+        self.problem = self.read(message)
 
     @abstractmethod
-    def planner(self) -> Planner:
-        """Describes the problem to cuDNN. Raises `RefusalError`."""
+    def read(self, message: dict[str, Any]) -> Problem: ...
+
+    @abstractmethod
+    def graph(self) -> GraphWithRoles:
+        """With the problem's engine and knobs."""
 
     @abstractmethod
     def bench(self, gpu: Device, cleanup: ExitStack) -> Bench:
-        """Raises `OutOfMemoryError`."""
+        """It has a pointer for each of the graph's arguments. Raises `OutOfMemoryError`."""
+
+    def planner(self) -> Planner:
+        """Describes the problem to cuDNN. Raises `RefusalError`."""
+        return EnginePlanner(Backend(self.machine.cudnn, self.cleanup), self.graph(), self.machine.described)
+
+    def workspace_for(self, plan: Plan) -> int:
+        """The size to pass. Raises `ShortageError`."""
+        limit = self.problem.workspace_limit
+        if limit is not None and plan.workspace > limit:
+            raise ShortageError(Shortage("limit", plan.workspace, limit))
+        return plan.workspace
 
     def steps(self) -> Iterator[Step]:
         return iter(())
@@ -84,19 +81,3 @@ class Task(ABC):
     def relayouts(self) -> list[Relayout]:
         """What a layer in the other layout would have to convert."""
         return []
-
-    def execute(self, plan: Plan, pointers: Pointers, workspace: Buffer) -> None:
-        plan.execute(pointers, workspace.address, workspace.size)
-
-    def exclusion(self, offer: Offer) -> str | None:
-        """Why the problem's settings rule this one out."""
-        if self.problem.deterministic and "NONDETERMINISTIC" in offer.notes:
-            return "it is not deterministic"
-        return None
-
-    def is_last_resort(self, offer: Offer) -> bool:
-        return False
-
-    def is_blocked(self, offer: Offer) -> bool:
-        """Whether PyTorch would go on to the next one."""
-        return False

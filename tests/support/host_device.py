@@ -14,12 +14,11 @@ BUILT_INS = """
 static struct { unsigned x; } blockIdx, threadIdx, blockDim = {3}, gridDim = {2};
 template <class T> static void atomicAdd(T *at, T value) { *at += value; }
 template <class T> static void atomicMax(T *at, T value) { if (value > *at) *at = value; }
+template <class T> static void atomicMin(T *at, T value) { if (value < *at) *at = value; }
 template <class To, class From> static To cast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
 #define __longlong_as_double cast<double, long long>
 #define __double_as_longlong cast<long long, double>
-#define __float_as_uint cast<unsigned, float>
 #define __popcll __builtin_popcountll
-#define __int_as_float cast<float, int>
 """
 GRID = """
 extern "C" void select_thread(int block, int thread) { blockIdx.x = block, threadIdx.x = thread; }
@@ -32,7 +31,10 @@ class HostKernels:
     def __init__(self, source, folder):
         whole, library = folder / f"{source.parents[1].name}.cpp", folder / f"{source.parents[1].name}.so"
         whole.write_text(BUILT_INS + source.read_text() + GRID)
-        subprocess.run(["g++", "-O1", "-shared", "-fPIC", f"-I{COMMON.parent}", whole, "-o", library], check=True)
+        subprocess.run(
+            ["g++", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", f"-I{COMMON.parent}", whole, "-o", library],
+            check=True,
+        )
         self._kernels = ctypes.CDLL(str(library))
 
     def launch(self, kernel, threads, *arguments):

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from cudnndiag.ops.conv.conv import RESULTS
-from cudnndiag.ops.conv.exactness import tensors_in_use
+from cudnndiag.ops.conv.graphs import stored_tensors
 
 STORAGE = {"f16": "<f2", "bf16": "<u2", "f32": "<f4", "f64": "<f8", "i8": "i1", "u8": "u1", "i32": "<i4"}
 
@@ -68,7 +68,7 @@ def convolve(conv, x, w, y):
 
 
 def right_result(device, conv, pointers):
-    tensors = {name: read(device, pointers[name], tensor) for name, tensor in tensors_in_use(conv).items()}
+    tensors = {name: read(device, pointers[name], tensor) for name, tensor in stored_tensors(conv).items()}
     result = conv.alpha * convolve(conv, tensors["x"], tensors["w"], tensors["y"])
     if conv.beta:
         result += conv.beta * tensors["z" if conv.activation else RESULTS[conv.pass_]]

@@ -39,11 +39,11 @@ def anatomy_of(graph: Graph) -> Anatomy | None:
     if len(graph.nodes) > _MOST_NODES:
         return None
     found = _single(graph) or _Composite(graph).anatomy()
-    if found and all(role in found.parts for role in "qkv"):
-        return (
-            found if all(len(each.shape) == 4 for role, each in found.parts.items() if role != "kv_lengths") else None
-        )
-    return None
+    if found is None or any(role not in found.parts for role in "qkv"):
+        return None
+    if any(len(each.shape) != 4 for role, each in found.parts.items() if role != "kv_lengths"):
+        return None
+    return found
 
 
 def _present(parts: Iterable[tuple[str, GraphTensor | None]]) -> dict[str, GraphTensor]:
@@ -67,10 +67,16 @@ class _Composite:
 
     def anatomy(self) -> Anatomy | None:
         pass_ = _MATMULS.get(len(self._matmuls))
-        for softmax in self._graph.nodes if pass_ else ():
-            before = self._before(softmax) if softmax.name in ("exp", "softmax") else set()
+        if pass_ is None:
+            return None
+        for softmax in self._graph.nodes:
+            if softmax.name not in ("exp", "softmax"):
+                continue
+            before = self._before(softmax)
             first = [node for node in self._matmuls if node in before]
-            after = [node for node in self._matmuls if softmax in self._before(node)] if len(first) == 1 else []
+            if len(first) != 1:
+                continue
+            after = [node for node in self._matmuls if softmax in self._before(node)]
             if after:
                 ports = {"q": "matA", "k": "matB", "kv_lengths": "nOverride"}
                 parts = _present((role, self._graph.at(first[0], port)) for role, port in ports.items())

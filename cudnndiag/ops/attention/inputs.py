@@ -6,6 +6,7 @@ first column of q and k is the exception: there some queries meet every key with
 
 import math
 
+from cudnndiag.core.tensor import Shape, Tensor
 from cudnndiag.ops.attention.attention import Attention
 
 KEY_LEAD = 8.0  # the first column of k, give or take its last digit in bf16
@@ -15,6 +16,25 @@ _VERY_NEGATIVE = -128
 # The most that rounding moves a number, as a share of it. f32 is multiplied as TF32.
 _ROUNDING = {"f16": 2.0**-11, "bf16": 2.0**-8, "f32": 2.0**-10}
 _OF_A_SCORE = 2.0**-13  # the error of an f32 score near -128, which the exponential turns into a share
+
+
+def given_numbers(attention: Attention) -> dict[str, Shape]:
+    """By role, the contents of the tensors that hold no data. A graph need not have them all."""
+    return {
+        "query_lengths": attention.query_lengths or (attention.length,) * attention.batch,
+        "kv_lengths": attention.kv_lengths or (attention.kv_length,) * attention.batch,
+        "seed": (DROPOUT_SEED,),
+        "offset": (DROPOUT_OFFSET,),
+    }
+
+
+def as_read(attention: Attention, role: str) -> Tensor:
+    """A tensor as a reference indexes it: the bias has a stride of 0 where it is broadcast."""
+    tensor = attention.tensor(role)
+    if role != "bias":
+        return tensor
+    axes = zip(tensor.shape, tensor.strides, strict=True)
+    return tensor._replace(strides=tuple(stride if size > 1 else 0 for size, stride in axes))
 
 
 def _power_of_two(wanted: float, lowest: int, highest: int) -> float:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from cudnndiag.graph.graph import Graph, GraphTensor, Node
+from cudnndiag.graph.graph import Graph, GraphTensor, GraphWithRoles, Node
 from cudnndiag.ops.attention.anatomy import makers
-from cudnndiag.ops.attention.graphs import Wired
 
 # These change the rounding, or what is stored in the padding, and not the result.
 _IMMATERIAL = ("mathPrec", "isDeterministic", "paddingValue", "paddingDataType", "bernoulli_dist_probability")
@@ -12,7 +11,7 @@ _SCRATCH = ("row_sums",)  # which older frontends leave virtual
 Pairs = list[tuple[GraphTensor, GraphTensor]]
 
 
-def paired(ours: Wired, logged: Graph, results: Iterable[tuple[int, int]]) -> Pairs | None:
+def paired(ours: GraphWithRoles, logged: Graph, results: Iterable[tuple[int, int]]) -> Pairs | None:
     """Each of our tensors with its like in the log, found from the uids of the results. None if the graphs differ."""
     own_makers, logged_makers = makers(ours.graph), makers(logged)
     scratch = {ours.roles.get(role) for role in _SCRATCH}
@@ -56,21 +55,27 @@ def _is_times_one(graph: Graph, node: Node) -> bool:
 
 def _same_shape(own: GraphTensor, other: GraphTensor) -> bool:
     """A scalar, or a list of lengths, may have fewer axes."""
-    return own.shape == (*other.shape, *(1,) * (len(own.shape) - len(other.shape))) and (
-        len(other.shape) == len(own.shape) or own.by_value or own.dtype in ("i32", "i64")
-    )
+    if own.by_value or own.dtype in ("i32", "i64"):
+        return own.shape == other.shape + (1,) * (len(own.shape) - len(other.shape))
+    return own.shape == other.shape
 
 
 def _stored_alike(own: GraphTensor, other: GraphTensor) -> bool:
-    same_place = (own.virtual, own.by_value) == (other.virtual, other.by_value)
-    if own.virtual or own.by_value:
-        return same_place and (own.virtual or other.dtype in ("f32", "i32", "i64"))
-    return same_place and (own.dtype == other.dtype or (own.dtype, other.dtype) == ("i64", "i32"))
+    if (own.virtual, own.by_value) != (other.virtual, other.by_value):
+        return False
+    if own.virtual:
+        return True
+    if own.by_value:
+        return other.dtype in ("f32", "i32", "i64")
+    return own.dtype == other.dtype or (own.dtype, other.dtype) == ("i64", "i32")
 
 
 def _same_work(node: Node, like: Node) -> bool:
-    own, other = ([each for each in one.settings if each[0] not in _IMMATERIAL] for one in (node, like))
+    if node.operation != like.operation or _material_settings(node) != _material_settings(like):
+        return False
     names = [name for name, _ in _ports(node)]
-    return (node.operation, own, names) == (like.operation, other, [name for name, _ in _ports(like)]) and len(
-        like.ports
-    ) == len(names)
+    return names == [name for name, _ in _ports(like)] and len(like.ports) == len(names)
+
+
+def _material_settings(node: Node) -> dict[str, object]:
+    return {name: value for name, value in node.settings if name not in _IMMATERIAL}

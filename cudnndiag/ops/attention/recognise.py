@@ -9,18 +9,17 @@ from collections.abc import Iterator
 from itertools import product
 
 from cudnndiag.core.tensor import Shape
-from cudnndiag.graph.builder import Sheet
-from cudnndiag.graph.graph import NOT_REORDERED, Graph, GraphTensor
+from cudnndiag.graph.builder import GraphBuilder
+from cudnndiag.graph.graph import NOT_REORDERED, Graph, GraphTensor, GraphWithRoles
 from cudnndiag.logs.observed import Described
 from cudnndiag.ops.attention.anatomy import SINGLE_NODES, Anatomy, anatomy_of
 from cudnndiag.ops.attention.attention import MASKS, TYPES, Attention, Unverifiable, dense_strides
-from cudnndiag.ops.attention.graphs import Wired, wired
+from cudnndiag.ops.attention.graphs import LOWEST_F32, wired
 from cudnndiag.ops.attention.pairing import Pairs, paired
 
 MOST_LENGTHS = 1 << 17  # a description lists one for each item of a padded batch
 _NEWEST, _BEFORE_ONE_NODE = 999_999, 91_000
 _AS_GOOD_AS_INFINITY = -1e30
-_LOWEST_F32 = -3.4028234663852886e38  # hides a key in every version of cuDNN
 # Values that no other scalar of our graphs has, by which the log's own scale and window are found.
 _MARK_OF_SCALE, _MARK_OF_WINDOW = math.pi, 1 << 50
 _OPTIONAL_ROLES = ("dq_sums", "row_sums")
@@ -30,9 +29,10 @@ def recognise(graph: Graph) -> Described | None:
     anatomy = anatomy_of(graph)
     if anatomy is None:
         return None
-    return next(filter(None, (_exactly(each, anatomy, graph) for each in _guesses(anatomy, graph))), None) or Described(
-        _unverifiable(anatomy, graph), as_logged=graph
-    )
+    for guess in _guesses(anatomy, graph):
+        if described := _exactly(guess, anatomy, graph):
+            return described
+    return Described(_unverifiable(anatomy, graph), as_logged=graph)
 
 
 def layout_of(shape: Shape, strides: Shape) -> str:
@@ -100,20 +100,22 @@ def _is_single(graph: Graph) -> bool:
     return any(node.operation in SINGLE_NODES for node in graph.nodes)
 
 
-def _ours(attention: Attention, graph: Graph) -> Wired:
-    if attention.pass_ == "fwd" or not _is_single(graph):
-        return wired(attention, _BEFORE_ONE_NODE if attention.pass_ == "fwd" and not _is_single(graph) else _NEWEST)
-    sheet = Sheet()
+def _ours(attention: Attention, graph: Graph) -> GraphWithRoles:
+    if attention.pass_ == "fwd":
+        return wired(attention, _NEWEST if _is_single(graph) else _BEFORE_ONE_NODE)
+    if not _is_single(graph):
+        return wired(attention, _NEWEST)
+    builder = GraphBuilder()
     names = {"do": "dO", "dq": "dQ", "dk": "dK", "dv": "dV"}
     ports = {
-        f"{names.get(role, role)}Desc": sheet.stored(role, tensor.dtype, tensor.shape, tensor.strides)
+        f"{names.get(role, role)}Desc": builder.stored(role, tensor.dtype, tensor.shape, tensor.strides)
         for role, tensor in attention.tensors.items()
     }
-    sheet.node("SDPA_BWD", ports | {"scaleDesc": sheet.scalar(attention.effective_scale)})
-    return Wired(sheet.graph, sheet.roles)
+    builder.node("SDPA_BWD", ports | {"scaleDesc": builder.scalar(attention.effective_scale)})
+    return builder.finished()
 
 
-def _paired(attention: Attention, anatomy: Anatomy, graph: Graph) -> tuple[Wired, Pairs | None]:
+def _paired(attention: Attention, anatomy: Anatomy, graph: Graph) -> tuple[GraphWithRoles, Pairs | None]:
     ours = _ours(attention, graph)
     return ours, paired(ours, graph, ((ours.roles[role], anatomy.parts[role].uid) for role in attention.results))
 
@@ -129,9 +131,9 @@ def _exactly(guess: Attention, anatomy: Anatomy, graph: Graph) -> Described | No
     strides = {role: anatomy.logical(role, graph.by_uid[roles[role]].strides) for role in attention.tensors}
     strides.pop("bias", None)
     lists = (graph.by_uid[uid] for role, uid in roles.items() if role not in attention.tensors)
-    if any(_overlaps(attention.tensor(role).shape, each) for role, each in strides.items()) or any(
-        each.span != math.prod(each.shape) for each in lists
-    ):
+    if any(attention.tensor(role)._replace(strides=each).overlaps for role, each in strides.items()):
+        return None
+    if any(each.span != math.prod(each.shape) for each in lists):
         return None
     tensors = tuple(each._replace(value=values.get(each.uid, each.value)) for each in graph.tensors)
     as_logged = attention.but(
@@ -152,17 +154,26 @@ def _with_scalars(guess: Attention, anatomy: Anatomy, graph: Graph) -> tuple[Att
         return None
     scalars = {own.value: other.value for own, other in pairs if own.value is not None}
     scale = 1.0 if unscaled else scalars.get(_MARK_OF_SCALE)
-    assumed, window = ["scale"] * (scale is None), None
-    if scale is not None and not 1e-30 < scale < 1e30:
+    assumed, window = [], None
+    if scale is None:
+        assumed.append("scale")
+    elif 1e-30 < scale < 1e30:
+        scale = plain_scale(scale, guess.head_dim)
+    else:
         return None
     if guess.window:
         mark = max(scalars)  # less a shift, where the diagonal starts at the bottom right
         logged = scalars[mark]
         if logged is None:
-            assumed, window = [*assumed, "window"], -(-guess.kv_length // 2)
-        elif not math.isfinite(logged) or not 0 < (window := int(logged) + _MARK_OF_WINDOW - int(mark)) < 2**31:
+            assumed.append("window")
+            window = -(-guess.kv_length // 2)
+        elif math.isfinite(logged):
+            window = int(logged) + _MARK_OF_WINDOW - int(mark)
+            if not 0 < window < 2**31:
+                return None
+        else:
             return None
-    return guess.but(scale=scale and plain_scale(scale, guess.head_dim), window=window), tuple(assumed)
+    return guess.but(scale=scale, window=window), tuple(assumed)
 
 
 def _values(pairs: Pairs) -> dict[int, float] | None:
@@ -171,7 +182,7 @@ def _values(pairs: Pairs) -> dict[int, float] | None:
     for own, other in pairs:
         if own.value is not None:
             hides = own.value <= _AS_GOOD_AS_INFINITY
-            usual = _LOWEST_F32 if hides else own.value
+            usual = LOWEST_F32 if hides else own.value  # it hides a key in every version of cuDNN
             value = values.setdefault(other.uid, usual if other.value is None else other.value)
             exact = own.dtype == "i32" or abs(own.value) > 1e3
             alike = math.isclose(value, own.value, rel_tol=1e-9 if exact else 1e-5)
@@ -180,18 +191,9 @@ def _values(pairs: Pairs) -> dict[int, float] | None:
     return values
 
 
-def _roles(ours: Wired, pairs: Pairs) -> dict[str, int] | None:
+def _roles(ours: GraphWithRoles, pairs: Pairs) -> dict[str, int] | None:
     """None unless each role has one tensor of its own."""
     named = {uid: role for role, uid in ours.roles.items() if role not in _OPTIONAL_ROLES}
     found = {(named[own.uid], other.uid) for own, other in pairs if own.uid in named}
     roles = dict(found)
     return roles if len(found) == len(roles) == len({*roles.values()}) == len(named) else None
-
-
-def _overlaps(shape: Shape, strides: Shape) -> bool:
-    span = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride < span:
-            return True
-        span += (size - 1) * stride
-    return False

@@ -13,11 +13,10 @@ from cudnndiag.graph import c_source
 from cudnndiag.graph.c_source import literal
 from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import MASKS, Attention
-from cudnndiag.ops.attention.graphs import wired
+from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, mask_graph_of, wired
 
 _ASSUMED_VERSION = "9.19.0"
 _MOST_PRODUCTS = 4e9  # some seconds on one core
-_MOST_MASK_BYTES = 4 << 30
 _SIZES = ("batch", "heads", "kv_heads", "length", "kv_length", "head_dim", "value_dim")
 _ROLES = ("q", "k", "v", "do", "bias", "o", "stats", "dq", "dk", "dv")
 
@@ -31,14 +30,13 @@ class _Sample(NamedTuple):
 
 def program(attention: Attention, attempt: Attempt, about: list[str]) -> str:
     version = attempt.cudnn_version or _ASSUMED_VERSION
-    graph, roles = wired(attention, version_number(version))
+    graph = wired(attention, version_number(version))
     if attempt.id is not None:
-        graph = graph.but(engine=attempt.id, knobs=attempt.knobs or attention.knobs)
+        graph = graph.pinned(attempt.id, attempt.knobs or attention.knobs)
     # Another version may lack the engine, and can then still show that it gets the attention right.
-    graphs = [c_source.definition("attention", graph, roles, insists=attempt.outcome == "refused")]
+    graphs = [c_source.graph_definition("attention", graph, insists=attempt.outcome == "refused")]
     if _takes_mask(attention):
-        forward = attention.but(pass_="fwd", stats=False, bias=None).unpinned()
-        graphs.append(c_source.definition("masking", *wired(forward, version_number(version), dump_mask=True)))
+        graphs.append(c_source.graph_definition("masking", mask_graph_of(attention, version_number(version))))
     sample = _sample(attention, attempt)
     notes = [line for note in _notes(attention, attempt, version, sample) for line in textwrap.wrap(note, 116)]
     numbers = {
@@ -62,8 +60,9 @@ def program(attention: Attention, attempt: Attempt, about: list[str]) -> str:
     }
     return Template((data_of("attention") / "repro.c.in").read_text(encoding="utf-8")).substitute(
         {name: literal(number) for name, number in numbers.items()},
-        about="\n".join(f" * {line}".replace("*/", "* /").rstrip() for line in [*about, "", *notes]),
-        support=c_source.support(),
+        about=c_source.comment([*about, "", *notes]),
+        harness=c_source.harness(),
+        graph_api=c_source.graph_api(),
         graphs="\n\n".join(graphs),
         mask_graph="&masking" if _takes_mask(attention) else "NULL",
         views="\n".join(_view(attention, role) for role in _ROLES),
@@ -71,13 +70,12 @@ def program(attention: Attention, attempt: Attempt, about: list[str]) -> str:
 
 
 def _takes_mask(attention: Attention) -> bool:
-    return bool(attention.dropout) and 4 * math.prod(attention.scores) <= _MOST_MASK_BYTES
+    return bool(attention.dropout) and 4 * math.prod(attention.scores) <= MOST_MASK_BYTES
 
 
 def _view(attention: Attention, role: str) -> str:
-    shape, strides, _ = attention.tensor(role if role != "bias" or attention.bias else "stats")
-    if role == "bias":
-        strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+    # The program declares every view, and uses none that the graph lacks.
+    shape, strides, _ = inputs.as_read(attention, "stats" if role == "bias" and not attention.bias else role)
     fields = f'"{role}", {{{literal(shape)}}}, {{{literal(strides)}}}, {inputs.SEEDS.get(role, 0)}, NULL'
     return f"static View {'dout' if role == 'do' else role} = {{{fields}}};"
 

@@ -8,7 +8,6 @@ from collections.abc import Collection
 from math import sqrt
 
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.tensor import Tensor
 from cudnndiag.ops.conv.conv import RESULTS, Conv
 
 _DEVIATIONS = 8
@@ -37,17 +36,23 @@ def tolerance(conv: Conv, notes: Collection[str], peak: float) -> float:
     allowed = 0.0
     if "FFT" in notes or "WINOGRAD" in notes:
         allowed = peak * transform_share(conv.dtype)
+    if _scales_exactly(conv):
+        return allowed
+    if DTYPES[result].integer:
+        return max(allowed, 1.0)
+    types_on_the_way = [result, conv.compute]
+    if "DOWN_CONVERT_INPUTS" in notes or conv.math == "allow-conversion":
+        types_on_the_way.append("f16")
+    # Split sums are scaled and rounded piece by piece, so the widest types get more room than their last digit.
+    exact = min(2**44 if result == "f64" else 2**18, *(DTYPES[name].exact_up_to for name in types_on_the_way))
+    return max(allowed, peak * _SCALING_STEPS / exact, DTYPES[result].smallest)
+
+
+def _scales_exactly(conv: Conv) -> bool:
+    if conv.beta or conv.bias or DTYPES[conv.tensor(RESULTS[conv.pass_]).dtype].integer:
+        return abs(conv.alpha) in (0, 1) and abs(conv.beta) in (0, 1)
     # A small power of two only moves the exponent, as long as nothing is added to the product.
-    alone = not (conv.beta or conv.bias or DTYPES[result].integer)
-    if abs(conv.alpha) not in (_POWERS_OF_TWO if alone else (0, 1)) or abs(conv.beta) not in (0, 1):
-        if DTYPES[result].integer:
-            return max(allowed, 1.0)
-        converts = conv.math == "allow-conversion"
-        steps = [result, conv.compute] + (["f16"] if "DOWN_CONVERT_INPUTS" in notes or converts else [])
-        # Split sums are scaled and rounded piece by piece, so the widest types get more room than their last digit.
-        exact = min(2**18 if result != "f64" else 2**44, *(DTYPES[name].exact_up_to for name in steps))
-        allowed = max(allowed, peak * _SCALING_STEPS / exact, DTYPES[result].smallest)
-    return allowed
+    return abs(conv.alpha) in _POWERS_OF_TWO
 
 
 def looks_rounded(conv: Conv, wrong: int, fractional: int, max_error: float) -> bool:
@@ -63,15 +68,6 @@ def looks_rounded(conv: Conv, wrong: int, fractional: int, max_error: float) -> 
 def informative(nonzero: int, elements: int) -> bool:
     """Whether a reference has enough elements that are not zero for a match to prove something."""
     return nonzero >= max(1, min(32, elements // 64))
-
-
-def tensors_in_use(conv: Conv) -> dict[str, Tensor]:
-    tensors = conv.tensors
-    if conv.activation:
-        tensors["z"] = tensors["y"]
-    if conv.bias and conv.pass_ != "wgrad":
-        tensors["bias"] = conv.bias_tensor
-    return tensors
 
 
 def pattern_of(conv: Conv, role: str, seed: int, x_is_ones: bool = False) -> tuple[int, int]:

@@ -1,8 +1,8 @@
-"""Whether a logged graph is exactly the fusion that `conv` builds: conv + z + bias, with or without ReLU."""
+"""Whether a logged graph is exactly the fusion that `graphs.py` builds: conv + z + bias, with or without ReLU."""
 
 from itertools import pairwise
 
-from cudnndiag.graph.graph import Graph
+from cudnndiag.graph.graph import Graph, Node
 
 _NO_UPPER_CLIP = 3e38
 
@@ -18,14 +18,11 @@ def is_plain_fusion(graph: Graph) -> bool:
     per_channel = bias.shape == tuple(size if axis == 1 else 1 for axis, size in enumerate(y.shape))
     between = (graph.at(node, "Y") for node in graph.nodes[:-1])
     scales = (convolution.setting("alpha", 1), add_bias.setting("alpha1", 1), add_bias.setting("alpha2", 1))
-    clips = (
-        (node.setting("lowerClip", 0), node.setting("lowerClipSlope", 0), node.setting("upperClip")) for node in relu
-    )
-    return (
-        per_channel
-        and all(tensor and tensor.virtual for tensor in between)
-        and scales == (1, 1, 1)
-        and all(
-            low == slope == 0 and (not isinstance(high, float) or high > _NO_UPPER_CLIP) for low, slope, high in clips
-        )
-    )
+    all_virtual = all(tensor and tensor.virtual for tensor in between)
+    return per_channel and all_virtual and scales == (1, 1, 1) and all(map(_is_plain_relu, relu))
+
+
+def _is_plain_relu(node: Node) -> bool:
+    upper_clip = node.setting("upperClip")
+    unclipped = not isinstance(upper_clip, float) or upper_clip > _NO_UPPER_CLIP
+    return unclipped and node.setting("lowerClip", 0) == 0 and node.setting("lowerClipSlope", 0) == 0

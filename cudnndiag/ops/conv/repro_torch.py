@@ -102,19 +102,21 @@ def _on_gpu(conv: Conv, name: str, variable: str) -> str:
     layout = conv.layout if name == "x" else getattr(conv, f"{name}_layout")
     moved = f'{variable}.to("cuda", torch.{DTYPES[tensor.dtype].torch})'
     if layout == "nhwc" and len(tensor.shape) > 3:
-        moved += f".contiguous(memory_format=torch.channels_last{'_3d' * (len(tensor.shape) == 5)})"
+        memory_format = "channels_last_3d" if len(tensor.shape) == 5 else "channels_last"
+        moved += f".contiguous(memory_format=torch.{memory_format})"
     shift = conv.offset // DTYPES[tensor.dtype].bytes if name == "x" else 0
     return f"shifted({moved}, {shift})" if shift else moved
 
 
 def program(conv: Conv, attempt: Attempt, about: list[str]) -> str:
-    lost = [f"  - {what}" for what in _lost(conv, attempt)]
+    if lost := [f"  - {what}" for what in _lost(conv, attempt)]:
+        about = [*about, "PyTorch cannot keep:", *lost]
     engine = _forced_engine(conv, attempt)
     conv = _padded_evenly(conv.lifted())
     loose_share = exactness.transform_share(conv.dtype)
     exact = attempt.check is not None and not attempt.check.tolerance
     return Template((data_of("conv") / "repro.py.in").read_text(encoding="utf-8")).substitute(
-        about="\n".join(f"# {line}" for line in [*about, *(["PyTorch cannot keep:", *lost] if lost else [])]),
+        about="\n".join(f"# {line}" for line in about),
         engine=engine,
         operation=FRONTEND_OPERATIONS[conv.pass_],
         expected_to_run=attempt.outcome in RUNS + FAULTS,
@@ -130,7 +132,7 @@ def program(conv: Conv, attempt: Attempt, about: list[str]) -> str:
         w_shape=conv.w,
         y_shape=tuple(max(size, 1) for size in conv.formula_y),
         density=f"{exactness.input_density(conv):.6g}",
-        shifted=_SHIFTED * bool(conv.offset),
+        shifted=_SHIFTED if conv.offset else "",
         through_cudnn="\n".join(f"    {line}" for line in _through_cudnn(conv)),
         reference=_reference(conv),
         inputs=", ".join(f"values({name.upper()}_SHAPE)" if _is_passed(conv, name) else "None" for name in "xwy"),

@@ -6,8 +6,8 @@ Lengths, page tables and ragged offsets steer memory accesses, so they get the f
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from cudnndiag.core.dtypes import bits_of
 from cudnndiag.core.words import listing, plural
-from cudnndiag.graph.elements import bits_of
 from cudnndiag.graph.graph import Graph, GraphTensor, Node
 
 ASSUMED_SCALAR = 1
@@ -79,10 +79,19 @@ def steering(graph: Graph) -> Steering:
     return Steering(_least(lengths), _least(pages), _least(steps))
 
 
+def with_assumed_scalars(graph: Graph) -> Graph:
+    tensors = (each._replace(value=ASSUMED_SCALAR) if _is_unknown_scalar(each) else each for each in graph.tensors)
+    return graph.but(tensors=tuple(tensors))
+
+
+def _is_unknown_scalar(tensor: GraphTensor) -> bool:
+    return tensor.by_value and tensor.value is None
+
+
 def assumptions(graph: Graph) -> str:
     """As in "zeros for the data and full sequence lengths"."""
     steered = steering(graph)
-    scalars = sum(tensor.by_value and tensor.value is None for tensor in graph.tensors)
+    scalars = sum(map(_is_unknown_scalar, graph.tensors))
     assumed = {
         "zeros for the data": True,
         "full sequence lengths": steered.lengths,

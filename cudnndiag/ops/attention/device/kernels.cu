@@ -1,49 +1,33 @@
-// Fills an attention's inputs, computes its reference and compares, all without cuDNN. launches.py mirrors the structs.
+// An attention's inputs and reference, without cuDNN. bench.py mirrors the structs.
 //
 // Inputs are signs, so a row is kept as bits and a dot product is a count of bits. Each score is computed where it is
 // needed, and no reference is stored: a thread sums SLAB columns of one row, and compares them at once.
-// Every kernel is a grid-stride loop that uses nothing of CUDA but atomics, so the tests also run them on a CPU.
 
 #include "common.cuh"
 
 enum { Q, K, V, DO, BIAS };                  // inputs
 enum { O, DQ, DK, DV };                      // results
 enum { NO_MASK, CAUSAL, BOTTOM_RIGHT };
-enum { SLAB = 32 };
+enum { SLAB = ITEM };
 
 #define KEY_LEAD 8.0f
 // A sum of many rounded terms may be off by this many times the root of the sum of their largest errors squared.
 #define DEVIATIONS 6.0f
 
-struct Tensor {
-    char *data;
-    i64 size[4], stride[4], span, type, bytes;
-    u64 seed;
+struct Input : Tensor {
+    i64 role;
     u64 *bits;    // by word and then by row; a set bit is a negative element
     float *lead;  // the first column of q and k, whose bit is always clear
 };
 
 struct Attention {
-    Tensor q, k, v, dout, bias, o, stats;
+    Input q, k, v, dout, bias;
+    Tensor o;
     const int *query_lengths, *kv_lengths;
     const float *kept;  // dropout's mask
     float *log_sums, *row_sums;
     i64 mask, window;
     double scale, gain, query_lead, growth, rounding, underflow;
-};
-
-struct Tally {
-    u64 elements, nonzero, wrong, unwritten, nan, got_nonzero, checksum, peak, max_error, most_allowed, most_used;
-    u64 first, low[4], high[4];  // `first` and `low` are stored inverted, so that a cleared tally means "none"
-    i64 position[4];
-    double got, expected;
-};
-
-// With `write`, the reference is stored and not compared. With `only`, that one element is reported, plus 1.
-struct Sweep {
-    Tensor result;
-    Tally *tally;
-    i64 which, first, count, write, only;
 };
 
 static __device__ i64 rows_of(const Tensor &t) { return t.size[0] * t.size[1] * t.size[2]; }
@@ -53,57 +37,38 @@ static __device__ i64 row_offset(const Tensor &t, i64 row) {
     return row * t.stride[0] + head * t.stride[1] + position * t.stride[2];
 }
 
-static __device__ float load(const Tensor &t, i64 offset) { return (float)decode(t.type, load_bits(t.data, offset, t.bytes)); }
-
-// Rounds to the nearest. Nothing that is stored here is large enough to overflow.
-static __device__ u64 encode(const Tensor &t, float value) {
-    unsigned bits = __float_as_uint(value);
-    if (t.type == F32) return bits;
-    if (t.type == BF16) return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    unsigned sign = (bits >> 16) & 0x8000, size = bits & 0x7FFFFFFF;
-    if (size < 113u << 23) return sign | (unsigned)(fabsf(value) * 16777216.0f + 0.5f);
-    return sign | (size - (112u << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
+static __device__ float bias_at(const Attention &a, i64 offset) {
+    u64 random = random_at(a.bias, offset);
+    return (random & 1 ? -1.0f : 1.0f) * (random & 2 ? 0.5f : 1.0f) * (random & 4 ? 1.0f : 1.5f);
 }
 
-// A function of the address alone, so that rows which share their memory agree.
-static __device__ float input(const Attention &a, const Tensor &t, i64 role, i64 offset, i64 column) {
-    u64 random = mix(mix(t.seed) + (u64)offset);
+static __device__ float input(const Attention &a, const Input &t, i64 offset, i64 column) {
+    if (t.role == BIAS) return bias_at(a, offset);
+    u64 random = random_at(t, offset);
     float sign = random & 1 ? -1.0f : 1.0f;
-    if (role == BIAS) return sign * (random & 2 ? 0.5f : 1.0f) * (random & 4 ? 1.0f : 1.5f);
-    if (role == Q) return column ? sign * (float)a.gain : offset == 0 || (random & 6) == 0 ? (float)a.query_lead : 0.0f;
-    return role == K && !column ? KEY_LEAD * (random & 2 ? 1.0f : 1.0f + 1.0f / 128) : sign;
+    if (t.role == Q && column) return sign * (float)a.gain;
+    if (t.role == Q) return offset == 0 || (random & 6) == 0 ? (float)a.query_lead : 0.0f;
+    if (t.role == K && !column) return KEY_LEAD * (random & 2 ? 1.0f : 1.0f + 1.0f / 128);
+    return sign;
 }
 
-static __device__ const Tensor &input_of(const Attention &a, i64 role) {
-    return role == Q ? a.q : role == K ? a.k : role == V ? a.v : role == DO ? a.dout : a.bias;
-}
-
-// Writes the input `sweep.which`, or with scan.strays counts the bytes of it that have changed.
-extern "C" __global__ void fill(Attention a, Sweep sweep, Scan scan) {
-    const Tensor &t = input_of(a, sweep.which);
-    u64 changed = 0;
-    i64 first = 0;
-    EACH(index, sweep.count) {
+extern "C" __global__ void fill(Attention a, Input t, Scan scan) {
+    Changes changes = {};
+    // The bias is filled gaps and all, since cuDNN loads whole vectors of it.
+    EACH(index, t.role == BIAS ? t.span : elements_of(t)) {
         i64 row = index, column = take(row, t.size[3]);
-        // The bias is filled gaps and all, since cuDNN loads whole vectors of it.
-        i64 offset = sweep.which == BIAS ? index : row_offset(t, row) + column * t.stride[3];
-        u64 bits = encode(t, input(a, t, sweep.which, offset, column));
-        if (!scan.strays) store_bits(t.data, offset, t.bytes, bits);
-        else if (load_bits(t.data, offset, t.bytes) != bits) {
-            if (!changed) first = scan.first + offset * t.bytes;
-            changed += t.bytes;
-        }
+        i64 offset = t.role == BIAS ? index : row_offset(t, row) + column * t.stride[3];
+        put_input(t, offset, input(a, t, offset, column), scan, changes);
     }
-    report(scan, changed, first);
+    hand_in(scan, changes);
 }
 
-extern "C" __global__ void pack(Attention a, Sweep sweep) {
-    const Tensor &t = input_of(a, sweep.which);
-    EACH(index, sweep.count) {
+extern "C" __global__ void pack(Attention a, Input t) {
+    EACH(index, rows_of(t) * ((t.size[3] + 63) / 64)) {
         i64 word = index, row = take(word, rows_of(t)), start = row_offset(t, row);
         u64 bits = 0;
         for (i64 column = word * 64; column < t.size[3] && column < word * 64 + 64; column++) {
-            float value = input(a, t, sweep.which, start + column * t.stride[3], column);
+            float value = input(a, t, start + column * t.stride[3], column);
             if (t.lead && !column) t.lead[row] = value;
             else bits |= (u64)(value < 0) << (column & 63);
         }
@@ -141,7 +106,7 @@ static __device__ Range keys_of(const Head &h, int i) { return within(i - h.behi
 
 static __device__ Range queries_of(const Head &h, int j) { return within(j - h.ahead, j + h.behind + 1, j < h.keys ? h.queries : 0); }
 
-static __device__ float dot(const Tensor &x, i64 x_row, const Tensor &y, i64 y_row) {
+static __device__ float dot(const Input &x, i64 x_row, const Input &y, i64 y_row) {
     const u64 *first = x.bits + x_row, *second = y.bits + y_row;
     i64 x_rows = rows_of(x), y_rows = rows_of(y);
     int differing = 0, size = (int)x.size[3];
@@ -153,7 +118,7 @@ static __device__ float dot(const Tensor &x, i64 x_row, const Tensor &y, i64 y_r
 static __device__ float score(const Attention &a, const Head &h, int i, int j) {
     i64 query = h.first_query + i, key = h.first_key + j;
     float product = (float)a.gain * dot(a.q, query, a.k, key) + a.q.lead[query] * (a.k.lead[key] - KEY_LEAD);
-    float bias = a.bias.data ? input(a, a.bias, BIAS, h.bias + i * a.bias.stride[2] + j * a.bias.stride[3], 0) : 0.0f;
+    float bias = a.bias.data ? bias_at(a, h.bias + i * a.bias.stride[2] + j * a.bias.stride[3]) : 0.0f;
     return (float)a.scale * product + bias;
 }
 
@@ -179,7 +144,7 @@ extern "C" __global__ void sum_rows(Attention a) {
         i64 of_o = row_offset(a.o, row), of_do = row_offset(a.dout, row);
         float sum = 0;
         for (i64 column = 0; column < a.o.size[3]; column++)
-            sum += load(a.o, of_o + column * a.o.stride[3]) * load(a.dout, of_do + column * a.dout.stride[3]);
+            sum += (float)load(a.o, of_o + column * a.o.stride[3]) * (float)load(a.dout, of_do + column * a.dout.stride[3]);
         a.row_sums[row] = sum;
     }
 }
@@ -204,7 +169,7 @@ template <int WHICH> static __device__ void add_term(const Attention &a, const H
     }
     error += (float)a.rounding * fabsf(factor);
     sums.variance += error * error;
-    const Tensor &source = WHICH == O ? a.v : WHICH == DQ ? a.k : WHICH == DK ? a.q : a.dout;
+    const Input &source = WHICH == O ? a.v : WHICH == DQ ? a.k : WHICH == DK ? a.q : a.dout;
     i64 row = WHICH == O || WHICH == DQ ? key : query;
     if (WHICH == DQ || WHICH == DK) sums.lead += factor * source.lead[row], sums.lead_error += error * fabsf(source.lead[row]);
     unsigned signs = (unsigned)(source.bits[slab / 2 * rows_of(source) + row] >> (slab % 2 * SLAB));
@@ -229,70 +194,18 @@ template <int WHICH> static __device__ bool sum_row(const Attention &a, i64 item
     return at < head_of(a, item, 0).keys;
 }
 
-struct Counts {
-    u64 elements, nonzero, wrong, unwritten, nan, got_nonzero, checksum;
-    float peak, max_error, most_allowed, most_used;
-};
+static __device__ Expected give_or_take(float value, float bound) { return {value, bound, fabsf(value) > bound}; }
 
-static __device__ void note_bad(Tally *tally, const i64 *at, u64 place) {
-    // A result can be wrong nearly everywhere, so the atomics are spared where they would change nothing.
-    if (~place > tally->first) atomicMax(&tally->first, ~place);
-    for (int axis = 0; axis < 4; axis++) {
-        if (~(u64)at[axis] > tally->low[axis]) atomicMax(&tally->low[axis], ~(u64)at[axis]);
-        if ((u64)at[axis] > tally->high[axis]) atomicMax(&tally->high[axis], (u64)at[axis]);
-    }
-}
-
-static __device__ void judge(const Sweep &sweep, const i64 *at, u64 place, float expected, float allowed, Counts &counts) {
-    const Tensor &r = sweep.result;
-    i64 offset = at[0] * r.stride[0] + at[1] * r.stride[1] + at[2] * r.stride[2] + at[3] * r.stride[3];
-    if (sweep.write) return store_bits(r.data, offset, r.bytes, encode(r, expected));
-    u64 bits = load_bits(r.data, offset, r.bytes);
-    float got = (float)decode(r.type, bits), error = fabsf(got - expected);
-    counts.elements++;
-    counts.nonzero += fabsf(expected) > allowed;
-    counts.got_nonzero += got != 0;
-    counts.checksum += mix(mix(offset + 1) ^ (got == 0 ? 0 : bits));
-    counts.peak = fmaxf(counts.peak, fabsf(expected));
-    counts.most_allowed = fmaxf(counts.most_allowed, allowed);
-    if (bits == ~0ULL >> (64 - 8 * r.bytes)) counts.unwritten++;
-    else if (got - got != 0) counts.nan++;
-    else {
-        counts.max_error = fmaxf(counts.max_error, error);
-        counts.most_used = fmaxf(counts.most_used, error / allowed);
-        if (error <= allowed) return;
-        counts.wrong++;
-    }
-    note_bad(sweep.tally, at, place);
-    if (sweep.only != (i64)(place % SLAB) + 1) return;
-    sweep.tally->got = got, sweep.tally->expected = expected;
-    for (int axis = 0; axis < 4; axis++) sweep.tally->position[axis] = at[axis];
-}
-
-static __device__ void hand_in(Tally *tally, const Counts &counts) {
-    add_to(&tally->elements, counts.elements);
-    add_to(&tally->nonzero, counts.nonzero);
-    add_to(&tally->wrong, counts.wrong);
-    add_to(&tally->unwritten, counts.unwritten);
-    add_to(&tally->nan, counts.nan);
-    add_to(&tally->got_nonzero, counts.got_nonzero);
-    add_to(&tally->checksum, counts.checksum);
-    raise_to(&tally->peak, counts.peak);
-    raise_to(&tally->max_error, counts.max_error);
-    raise_to(&tally->most_allowed, counts.most_allowed);
-    raise_to(&tally->most_used, counts.most_used);
-}
-
-template <int WHICH> static __device__ void compare(const Attention &a, const Sweep &sweep) {
-    const Tensor &r = sweep.result;
+template <int WHICH> static __device__ void compare(const Attention &a, const Comparison &c) {
+    const Tensor &r = c.result;
     Counts counts = {};
-    EACH(step, sweep.count) {
-        i64 index = sweep.first + step, at[4];
+    EACH(step, c.count) {
+        i64 index = c.first + step, at[AXES] = {};
         at[0] = index, at[2] = take(at[0], r.size[2]);
         int slab = (int)take(at[0], (r.size[3] + SLAB - 1) / SLAB);
         at[1] = take(at[0], r.size[1]);
         Sums sums = {};
-        if (!sum_row<WHICH>(a, at[0], at[1], (int)at[2], slab, sums) && !sweep.write) continue;
+        if (!sum_row<WHICH>(a, at[0], at[1], (int)at[2], slab, sums) && c.action != STORE) continue;
         float gain = WHICH == DK ? (float)a.gain : 1.0f, columns[SLAB];
 #pragma unroll
         for (int column = 0; column < SLAB; column++) columns[column] = sums.columns[column];
@@ -303,34 +216,34 @@ template <int WHICH> static __device__ void compare(const Attention &a, const Sw
             float expected = leads ? sums.lead : gain * columns[column];
             float allowed = leads ? 3 * sums.lead_error : DEVIATIONS * gain * sqrtf(sums.variance);
             allowed += 3 * (float)a.rounding * fabsf(expected) + 2 * (float)a.underflow;
-            judge(sweep, at, (u64)index * SLAB + column, expected, allowed, counts);
+            judge(c, at, index * SLAB + column, give_or_take(expected, allowed), counts);
         }
     }
-    hand_in(sweep.tally, counts);
+    hand_in(c.tally, counts);
 }
 
-extern "C" __global__ void compare_o(Attention a, Sweep sweep) { compare<O>(a, sweep); }
-extern "C" __global__ void compare_dq(Attention a, Sweep sweep) { compare<DQ>(a, sweep); }
-extern "C" __global__ void compare_dk(Attention a, Sweep sweep) { compare<DK>(a, sweep); }
-extern "C" __global__ void compare_dv(Attention a, Sweep sweep) { compare<DV>(a, sweep); }
+extern "C" __global__ void compare_o(Attention a, Comparison c) { compare<O>(a, c); }
+extern "C" __global__ void compare_dq(Attention a, Comparison c) { compare<DQ>(a, c); }
+extern "C" __global__ void compare_dk(Attention a, Comparison c) { compare<DK>(a, c); }
+extern "C" __global__ void compare_dv(Attention a, Comparison c) { compare<DV>(a, c); }
 
-extern "C" __global__ void compare_stats(Attention a, Sweep sweep) {
+extern "C" __global__ void compare_stats(Attention a, Comparison c) {
     Counts counts = {};
-    EACH(step, sweep.count) {
-        i64 row = sweep.first + step, at[4] = {row, 0, 0, 0};
+    EACH(step, c.count) {
+        i64 row = c.first + step, at[AXES] = {row};
         at[2] = take(at[0], a.q.size[2]), at[1] = take(at[0], a.q.size[1]);
         Range keys = keys_of(head_of(a, at[0], at[1]), (int)at[2]);
         bool defined = keys.start < keys.end;
         float expected = defined ? (float)(a.log_sums[row] + a.scale * a.q.lead[row] * KEY_LEAD) : 0.0f;
-        if (defined || sweep.write) judge(sweep, at, (u64)row * SLAB, expected, 3 * (float)a.rounding, counts);
+        if (defined || c.action == STORE) judge(c, at, row * SLAB, give_or_take(expected, 3 * (float)a.rounding), counts);
     }
-    hand_in(sweep.tally, counts);
+    hand_in(c.tally, counts);
 }
 
 // Counts the elements of dropout's mask that a query sees: all of them, those that are 1, and those that are not 0 or 1.
-extern "C" __global__ void survey_kept(Attention a, Sweep sweep) {
+extern "C" __global__ void compare_kept(Attention a, Comparison c) {
     Counts counts = {};
-    EACH(row, rows_of(a.q)) {
+    EACH(row, c.count) {
         i64 item = row, i = take(item, a.q.size[2]), head = take(item, a.q.size[1]);
         Range keys = keys_of(head_of(a, item, head), (int)i);
         for (int j = keys.start; j < keys.end; j++) {
@@ -338,5 +251,5 @@ extern "C" __global__ void survey_kept(Attention a, Sweep sweep) {
             counts.elements++, counts.nonzero += kept == 1, counts.wrong += kept != 0 && kept != 1;
         }
     }
-    hand_in(sweep.tally, counts);
+    hand_in(c.tally, counts);
 }

@@ -6,41 +6,38 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+from cudnndiag.core.dtypes import NAN_BYTE
 from cudnndiag.core.words import size
+from cudnndiag.graph.graph import GraphWithRoles
 from cudnndiag.ops.attention.attention import Attention
-from cudnndiag.ops.attention.device.memory import GraphMemory
-from cudnndiag.ops.attention.device.workbench import Workbench
-from cudnndiag.ops.attention.graphs import wired
+from cudnndiag.ops.attention.device.bench import AttentionBench
+from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, mask_graph_of, wired
+from cudnndiag.ops.attention.inputs import given_numbers
 from cudnndiag.worker.backend import Backend
-from cudnndiag.worker.buffers import Buffer
 from cudnndiag.worker.conversion import Relayout
+from cudnndiag.worker.engines import EnginePlanner
 from cudnndiag.worker.launches import Device, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
-from cudnndiag.worker.lowering import planner_for
-from cudnndiag.worker.plan import Offer, Planner
-from cudnndiag.worker.task import Bench, Machine, Task
+from cudnndiag.worker.task import Task
+from cudnndiag.worker.verify.bench import Bench
+from cudnndiag.worker.verify.buffers import Buffer, TensorMemory
 
 _FIRST_THAT_CLEARS_ITS_SUMS = 90600
-_MOST_MASK_BYTES = 4 << 30
 
 
 class AttentionTask(Task):
     problem: Attention
 
-    def __init__(self, machine: Machine, message: dict[str, Any], api: str, cleanup: ExitStack) -> None:
-        self.problem = Attention.from_message(message)
-        self._machine, self._cleanup = machine, cleanup
-        self._wiring = wired(self.problem, machine.cudnn.version)
+    def read(self, message: dict[str, Any]) -> Attention:
+        return Attention.from_message(message)
 
-    def planner(self) -> Planner:
-        return planner_for(Backend(self._machine.cudnn, self._cleanup), self._wiring.graph, self._machine.described)
+    def graph(self) -> GraphWithRoles:
+        return wired(self.problem, self.machine.cudnn.version)
 
     def bench(self, gpu: Device, cleanup: ExitStack) -> Bench:
-        bench = Workbench(gpu, self.problem, self._wiring, cleanup, partial(self._dropout_mask, gpu, self._cleanup))
-        if self._machine.cudnn.version < _FIRST_THAT_CLEARS_ITS_SUMS:
-            named = {*self.problem.tensors, "query_lengths", "kv_lengths", "seed", "offset"}
-            bench.cleared = [buffer for name, buffer in bench.buffers.items() if name not in named]
-        return bench
+        clears_scratch = self.machine.cudnn.version < _FIRST_THAT_CLEARS_ITS_SUMS
+        mask_source = partial(self._dropout_mask, gpu)
+        return AttentionBench(gpu, self.problem, self.graph(), cleanup, mask_source, clears_scratch)
 
     def relayouts(self) -> list[Relayout]:
         relayouts = []
@@ -48,26 +45,24 @@ class AttentionTask(Task):
             tensor = self.problem.tensor(role)
             batch, heads, length, width = tensor.shape
             stored = (batch, length, heads, width) if self.problem.layout == "bshd" else (batch, heads, length, width)
-            relayouts.append(Relayout(str(self._wiring.roles[role]), tensor, stored))
+            relayouts.append(Relayout(role, tensor, stored))
         return relayouts
 
-    def exclusion(self, offer: Offer) -> str | None:
-        """The graph itself asks for determinism, and frameworks do not look at the engine's notes."""
-        return None
-
-    def _dropout_mask(self, gpu: Device, cleanup: ExitStack, buffers: Mapping[str, Buffer]) -> Buffer | str:
-        """A forward pass of its own writes it. cuDNN draws the same mask in both passes, from the seed and offset."""
-        if (needed := 4 * math.prod(self.problem.scores)) > _MOST_MASK_BYTES:
+    def _dropout_mask(self, gpu: Device, buffers: Mapping[str, Buffer]) -> Buffer | str:
+        """Runs a forward pass of its own, on these buffers."""
+        if (needed := 4 * math.prod(self.problem.scores)) > MOST_MASK_BYTES:
             return f"it would take {size(needed)}; the same attention without dropout can be verified"
-        cudnn = self._machine.cudnn
-        forward = self.problem.but(pass_="fwd", stats=False, bias=None).unpinned()
-        wiring = wired(forward, cudnn.version, dump_mask=True)
+        cudnn = self.machine.cudnn
+        graph = mask_graph_of(self.problem, cudnn.version)
         try:
-            memory = GraphMemory(gpu, forward, wiring, cleanup, {role: buffers[role] for role in "qkvo"})
-            memory.write_numbers()
+            shared = {role: buffers[role] for role in "qkvo"}
+            memory = TensorMemory(gpu, self.cleanup, graph.arguments, NAN_BYTE, shared)
+            for role, numbers in given_numbers(self.problem).items():
+                if role in memory.buffers:
+                    memory.write(role, numbers)
             memory.buffers["kept"].spoil()
             with cudnn.unlogged(), ExitStack() as own:
-                for offer in planner_for(Backend(cudnn, own), wiring.graph).offers(every=False):
+                for offer in EnginePlanner(Backend(cudnn, own), graph).offers(every=False):
                     with suppress(RefusalError):
                         plan = offer.build()
                         workspace = Buffer(gpu, own, plan.workspace)

@@ -1,69 +1,53 @@
-// Fills inputs, computes the reference and compares, all without cuDNN. The structs are mirrored in launches.py.
+// A convolution's inputs and reference, without cuDNN. bench.py mirrors the structs.
 //
-// Every kernel is a grid-stride loop that uses nothing of CUDA but atomics, so the tests also run them on a CPU.
 // Every tensor has five axes here: 1-D and 2-D convolutions get leading spatial axes of size 1.
 
 #include "common.cuh"
 
 enum { FWD, DGRAD, WGRAD };
-enum { TILE = 8 };  // channels that one thread sums, so that it loads their common operand once
+enum { TILE = 8 };  // the most channels that one thread sums, so that it loads their common operand once
 
-struct Tensor {
-    char *data;
-    i64 size[5], stride[5], span, type, bytes;
-    u64 seed, density;  // of its pattern; the density is out of 2^32
+struct Pattern : Tensor {
+    u64 density;  // the share of its elements that are not 0, out of 2^32
 };
 
 struct Conv {
-    Tensor x, w, y;
-    Tensor result, bias;  // `result` repeats x, w or y, with the seed of the pattern that beta scales
-    i64 pass, groups, pad[3], stride[3], dilation[3], flip, relu, poison;
-    double alpha, beta, lowest, highest, smallest;
+    Pattern x, w, y;
+    Pattern result, bias;  // `result` repeats x, w or y, with the pattern that beta scales
+    i64 pass, groups, tile, pad[3], stride[3], dilation[3], flip, relu;
+    double alpha, beta, tolerance;
 };
 
-struct Tally {
-    u64 nonzero, peak, wrong, fractional, unwritten, nan, got_nonzero, max_error, checksum;
-    u64 first, low[5], high[5];  // `first` and `low` are stored inverted, so that a cleared tally means "none"
-    double got, expected;
-    Strays strays;
-};
-
-// An item is up to `tile` elements of the result that differ only in their channel.
+// The sums of some items. An item is up to `tile` elements of the result that differ only in their channel.
 struct Chunk {
     int *sums;
-    Tally *tally;
-    i64 first, count, tile, lanes, slices, survey, only;
-    double tolerance;
+    i64 first, count, lanes, slices;
 };
 
-// A function of the address alone: gaps get values too, and overlapping elements agree.
-static __device__ int pattern(const Tensor &t, i64 offset) {
-    u64 random = mix(mix(t.seed) + (u64)offset);
+static __device__ int pattern(const Pattern &t, i64 offset) {
+    u64 random = random_at(t, offset);
     if ((random >> 32) >= t.density) return 0;
-    return (random & 1) || t.type == U8 ? 1 : -1;
+    return (random & 1) || !t.is_signed ? 1 : -1;
 }
 
-static __device__ u64 encode(const Tensor &t, int value) {
-    u64 sign = value < 0 ? 1ULL << (8 * t.bytes - 1) : 0;
-    if (t.type >= I8 || value == 0) return (u64)(i64)value & (~0ULL >> (64 - 8 * t.bytes));
-    return sign | (t.type == F16 ? 0x3C00 : t.type == BF16 ? 0x3F80 : t.type == F32 ? 0x3F800000 : 0x3FFULL << 52);
+extern "C" __global__ void fill(Pattern t, Scan scan) {
+    Changes changes = {};
+    EACH(offset, t.span) put_input(t, offset, pattern(t, offset), scan, changes);
+    hand_in(scan, changes);
 }
 
-static __device__ u64 load(const Tensor &t, i64 offset) { return load_bits(t.data, offset, t.bytes); }
-
-static __device__ void store(const Tensor &t, i64 offset, u64 bits) { store_bits(t.data, offset, t.bytes, bits); }
-
-static __device__ u64 poisoned(const Conv &p) {
-    return (0x0101010101010101ULL * p.poison) >> (64 - 8 * p.result.bytes);
-}
-
-static __device__ i64 offset_of(const Tensor &t, i64 a, i64 b, i64 d, i64 h, i64 w) {
-    return a * t.stride[0] + b * t.stride[1] + d * t.stride[2] + h * t.stride[3] + w * t.stride[4];
+// Writes what beta scales into the result, and leaves its gaps alone.
+extern "C" __global__ void prime(Pattern result) {
+    EACH(index, elements_of(result)) {
+        i64 offset = offset_of_element(result, index);
+        store(result, offset, pattern(result, offset));
+    }
 }
 
 // Inputs are -1, 0 or 1, and one byte tells which: the highest of a float, the lowest of an integer.
 static __device__ const signed char *sign_byte(const Tensor &t, i64 a, i64 b, i64 d, i64 h, i64 w) {
-    return (const signed char *)t.data + offset_of(t, a, b, d, h, w) * t.bytes + (t.type >= I8 ? 0 : t.bytes - 1);
+    const i64 at[AXES] = {a, b, d, h, w};
+    return (const signed char *)t.data + offset_at(t, at) * t.bytes + (t.exponent_bits ? t.bytes - 1 : 0);
 }
 
 static __device__ int sign(int byte) { return byte < -1 ? -1 : byte > 1 ? 1 : byte; }
@@ -73,8 +57,9 @@ struct Item {
     int live;
 };
 
-static __device__ Item locate(const Conv &p, i64 tile, i64 index) {
+static __device__ Item locate(const Conv &p, i64 index) {
     const Tensor &r = p.result;
+    i64 tile = p.tile;
     bool wgrad = p.pass == WGRAD;
     Item item;
     i64 channel = wgrad ? take(index, r.size[1]) : 0;
@@ -154,10 +139,10 @@ static __device__ void sum_over_rows(const Conv &p, const Chunk &chunk, const It
 }
 
 // Adds into chunk.sums, which must be cleared first.
-extern "C" __global__ void reference(Conv p, Chunk chunk) {
+extern "C" __global__ void sum_products(Conv p, Chunk chunk) {
     EACH(thread, chunk.count * chunk.lanes * chunk.slices) {
         i64 slice = thread, lane = take(slice, chunk.lanes), index = take(slice, chunk.count);
-        Item item = locate(p, chunk.tile, chunk.first + index);
+        Item item = locate(p, chunk.first + index);
         int sums[TILE] = {0};
         if (p.pass == WGRAD) sum_over_rows(p, chunk, item, slice, lane, sums);
         else sum_over_taps(p, item, sums);
@@ -167,103 +152,21 @@ extern "C" __global__ void reference(Conv p, Chunk chunk) {
     }
 }
 
-static __device__ double clamp(const Conv &p, double v) {
-    return v < p.lowest ? p.lowest : v > p.highest ? p.highest : v;
-}
-
-static __device__ double magnitude(double v) { return v < 0 ? -v : v; }
-
-// A term that is lost or misplaced moves a result by a whole number of alphas, and rounding does not.
-static __device__ bool between_steps(double error, double step, double tolerance) {
-    return error < 1e9 * step && magnitude(error - (i64)(error / step + 0.5) * step) > tolerance;
-}
-
-// With chunk.survey it looks at the reference alone. With chunk.only it reports that one element of a tile, plus 1.
-extern "C" __global__ void compare(Conv p, Chunk chunk) {
-    const Tensor &r = p.result;
-    u64 nonzero = 0, wrong = 0, fractional = 0, unwritten = 0, nan = 0, got_nonzero = 0, checksum = 0, first = 0;
-    u64 low[5] = {0}, high[5] = {0};
-    double peak = 0, max_error = 0;
+extern "C" __global__ void compare(Conv p, Chunk chunk, Comparison c) {
+    Counts counts = {};
     EACH(index, chunk.count) {
-        Item item = locate(p, chunk.tile, chunk.first + index);
+        Item item = locate(p, chunk.first + index);
         for (int j = 0; j < item.live; j++) {
-            i64 at[5] = {item.at[0] + (p.pass == WGRAD ? j : 0), item.at[1] + (p.pass == WGRAD ? 0 : j),
-                         item.at[2], item.at[3], item.at[4]};
-            i64 offset = offset_of(r, at[0], at[1], at[2], at[3], at[4]);
-            double product = p.alpha * chunk.sums[j * chunk.count + index], expected = product;
-            if (p.beta != 0) expected += p.beta * pattern(r, offset);
-            if (p.bias.span) expected += pattern(p.bias, at[1]);
-            expected = clamp(p, p.relu && expected < 0 ? 0 : expected);
+            i64 at[AXES] = {item.at[0] + (p.pass == WGRAD ? j : 0), item.at[1] + (p.pass == WGRAD ? 0 : j),
+                            item.at[2], item.at[3], item.at[4]};
+            double product = p.alpha * chunk.sums[j * chunk.count + index], value = product;
+            if (p.beta != 0) value += p.beta * pattern(p.result, offset_at(p.result, at));
+            if (p.bias.span) value += pattern(p.bias, at[1]);
+            value = clamp(p.result, p.relu && value < 0 ? 0 : value);
             // Only what the sums contribute counts as evidence: a bias alone proves nothing about them.
-            nonzero += magnitude(product) >= p.smallest && magnitude(expected) >= p.smallest;
-            if (magnitude(expected) > peak) peak = magnitude(expected);
-            if (chunk.survey) continue;
-
-            u64 bits = load(r, offset);
-            double got = decode(r.type, bits), error = magnitude(clamp(p, got) - expected);
-            bool finite = got - got == 0 || magnitude(expected) >= p.highest;
-            checksum += mix(mix(offset + 1) ^ (got == 0 ? 0 : bits));
-            got_nonzero += !(magnitude(got) < p.smallest);
-            if (chunk.only == j + 1) chunk.tally->got = got, chunk.tally->expected = expected;
-            bool right = finite && error <= chunk.tolerance;
-            if (!right && bits == poisoned(p)) unwritten++;
-            else if (!finite || got != got) nan++;
-            else {
-                wrong += !right;
-                fractional += !right && between_steps(error, magnitude(p.alpha), chunk.tolerance);
-                if (error > max_error) max_error = error;
-            }
-            if (right) continue;
-            u64 place = ~(u64)((chunk.first + index) * TILE + j);
-            if (place > first) first = place;
-#pragma unroll
-            for (int axis = 0; axis < 5; axis++) {
-                if (~(u64)at[axis] > low[axis]) low[axis] = ~(u64)at[axis];
-                if ((u64)at[axis] > high[axis]) high[axis] = at[axis];
-            }
+            bool telling = fabs(product) >= c.negligible && fabs(value) >= c.negligible;
+            judge(c, at, (chunk.first + index) * ITEM + j, {value, p.tolerance, telling}, counts);
         }
     }
-    Tally *tally = chunk.tally;
-    add_to(&tally->nonzero, nonzero);
-    add_to(&tally->wrong, wrong);
-    add_to(&tally->fractional, fractional);
-    add_to(&tally->unwritten, unwritten);
-    add_to(&tally->nan, nan);
-    add_to(&tally->got_nonzero, got_nonzero);
-    add_to(&tally->checksum, checksum);
-    raise_to(&tally->peak, peak);
-    raise_to(&tally->max_error, max_error);
-    if (!first) return;
-    atomicMax(&tally->first, first);
-#pragma unroll
-    for (int axis = 0; axis < 5; axis++) {
-        atomicMax(&tally->low[axis], low[axis]);
-        atomicMax(&tally->high[axis], high[axis]);
-    }
-}
-
-extern "C" __global__ void fill(Tensor t) {
-    EACH(offset, t.span) store(t, offset, encode(t, pattern(t, offset)));
-}
-
-// Writes each element of the result and leaves its gaps alone: the pattern for beta, or with chunk.survey, poison.
-extern "C" __global__ void prime(Conv p, Chunk chunk) {
-    const Tensor &r = p.result;
-    EACH(index, chunk.count) {
-        i64 rest = index, offset = 0;
-        for (int axis = 4; axis >= 0; axis--) offset += take(rest, r.size[axis]) * r.stride[axis];
-        store(r, offset, chunk.survey ? poisoned(p) : encode(r, pattern(r, offset)));
-    }
-}
-
-// Counts the bytes of an input that no longer hold its pattern.
-extern "C" __global__ void scan_input(Tensor t, Scan scan) {
-    u64 count = 0;
-    i64 first = 0;
-    EACH(offset, t.span) {
-        u64 changed = load(t, offset) ^ encode(t, pattern(t, offset));
-        for (int i = 0; changed; i++, changed >>= 8)
-            if ((changed & 255) && !count++) first = scan.first + offset * t.bytes + i;
-    }
-    report(scan, count, first);
+    hand_in(c.tally, counts);
 }

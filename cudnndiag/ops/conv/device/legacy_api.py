@@ -1,18 +1,17 @@
 """A convolution through the legacy API, and the bias calls."""
 
 import ctypes
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_double, c_float, c_int, c_size_t, c_void_p
 from functools import partial
 
 from cudnndiag.core.cudnn.engine_names import ALGORITHMS
-from cudnndiag.core.dtypes import DTYPES, scale_type_for
+from cudnndiag.core.dtypes import DTYPES, encoded, scale_type_for
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.ops.conv.conv import OPERANDS, RESULTS, Conv
 from cudnndiag.ops.conv.names import LEGACY_CALLS, MATH_TYPES, MODES, algorithm_notes
-from cudnndiag.worker.constants import Activation, Data, Format, Math, Mode, Nan, constant
+from cudnndiag.worker.constants import Activation, Format, Math, Mode, Nan, constant
 from cudnndiag.worker.library import Cudnn, RefusalError
 from cudnndiag.worker.plan import Offer, Plan, Pointers
 
@@ -37,15 +36,11 @@ def _ints(numbers: Sequence[int]) -> ctypes.Array[c_int]:
     return (c_int * len(numbers))(*numbers)
 
 
-def _data_type(dtype: str) -> int:
-    return constant(Data, DTYPES[dtype].cudnn)
-
-
 def _scale(conv: Conv, value: float) -> ctypes.Array[ctypes.c_char]:
     """Zeros follow the value, so that cuDNN reads the same thing every time, also when it reads a wider type."""
     dtype = conv.scale_type or scale_type_for(conv.tensor(RESULTS[conv.pass_]).dtype)
     held = max(min(value, DTYPES[dtype].highest), DTYPES[dtype].lowest)
-    return ctypes.create_string_buffer(struct.pack({"f16": "e", "f32": "f", "f64": "d"}[dtype], held), 16)
+    return ctypes.create_string_buffer(encoded(held, dtype), 16)
 
 
 class _Descriptors:
@@ -63,7 +58,7 @@ class _Descriptors:
         self._cudnn.call(
             "cudnnSetTensorNdDescriptor",
             descriptor,
-            _data_type(tensor.dtype),
+            DTYPES[tensor.dtype].number,
             len(tensor.shape),
             _ints(tensor.shape),
             _ints(tensor.strides),
@@ -97,6 +92,8 @@ class BiasCalls(_Descriptors):
 
 
 class LegacyPlanner(_Descriptors):
+    needs_gpu = True
+
     def __init__(self, cudnn: Cudnn, conv: Conv, cleanup: ExitStack) -> None:
         super().__init__(cudnn, conv, cleanup)
         if conv.pad != conv.post_pad:
@@ -116,7 +113,7 @@ class LegacyPlanner(_Descriptors):
         conv, descriptor = self._conv, self._create("Filter")
         layout = Format[conv.w_layout.upper()]
         self._cudnn.call(
-            "cudnnSetFilterNdDescriptor", descriptor, _data_type(conv.w_dtype), layout, len(conv.w), _ints(conv.w)
+            "cudnnSetFilterNdDescriptor", descriptor, DTYPES[conv.w_dtype].number, layout, len(conv.w), _ints(conv.w)
         )
         return descriptor
 
@@ -130,7 +127,7 @@ class LegacyPlanner(_Descriptors):
             _ints(conv.stride),
             _ints(conv.dilation),
             constant(Mode, MODES[conv.mode]),
-            _data_type(conv.compute),
+            DTYPES[conv.compute].number,
         )
         self._cudnn.call("cudnnSetConvolutionGroupCount", descriptor, conv.groups)
         self._cudnn.call("cudnnSetConvolutionMathType", descriptor, constant(Math, MATH_TYPES[conv.math]))

@@ -1,0 +1,195 @@
+"""A problem's tensors on the device, from before an execution to the check of what it left there."""
+
+import ctypes
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from cudnndiag.core.results.evidence import Check, Example, Stray
+from cudnndiag.core.tensor import Shape
+from cudnndiag.worker.launches import Device, Kernels
+from cudnndiag.worker.verify.arguments import AXES, ITEM, LAST, Action, Comparison, Place, Scan, Strays, Tally
+from cudnndiag.worker.verify.buffers import GUARD, Buffer, TensorMemory
+
+_PLACE_WORDS = {
+    Place.BEFORE_RESULT: "before {result}",
+    Place.AFTER_RESULT: "after {result}",
+    Place.BEFORE_WORKSPACE: "before the workspace",
+    Place.AFTER_WORKSPACE: "after the workspace",
+    Place.INPUT: "in an input",
+    Place.GAPS: "in the gaps of {result}",
+}
+
+
+class Bench:
+    """`prepare` comes once, then `arm` before each execution. Without a reference, the tensors hold zeros."""
+
+    unchecked: str | None = "there is no reference for this graph"  # why the result cannot be compared
+    kernels: Kernels | None = None
+
+    def __init__(self, memory: TensorMemory) -> None:
+        self.memory, self.pointers, self.buffers = memory, memory.pointers, memory.buffers
+
+    @property
+    def reference_is_kept(self) -> bool:
+        """Whether checking again costs next to nothing."""
+        return False
+
+    def given_numbers(self, name: str) -> Sequence[int] | None:
+        """The contents of a tensor that steers the execution, such as lengths."""
+        return None
+
+    def prepare(self) -> None:
+        for name, buffer in self.buffers.items():
+            buffer.spoil()
+            if self.unchecked:
+                buffer.clear()
+            if numbers := self.given_numbers(name):
+                self.memory.write(name, numbers)
+
+    def arm(self, workspace: Buffer) -> None:
+        workspace.spoil()
+
+    def inspect(self, workspace: Buffer, notes: Collection[str]) -> tuple[Check, int]:
+        """What the execution left behind, and a checksum of the results. Not called where it is `unchecked`."""
+        raise NotImplementedError
+
+
+class ReferenceBench(Bench, ABC):
+    """Compares each element of each result with a reference value and its bound, and looks for stray writes.
+
+    An operation gives the inputs and the reference, as kernels that call `put_input` and `judge` of `common.cuh`.
+    """
+
+    kernels: Kernels
+    inputs: Sequence[str]  # those that `fill` writes
+    results: Sequence[str]
+    scratch: Sequence[str] = ()  # written by cuDNN, and not compared
+    result_noun = "a result"
+    watches_gaps = False  # whether a write between the elements of a strided result is a fault
+
+    def __init__(
+        self, gpu: Device, cleanup: ExitStack, memory: TensorMemory, source: Path, unverifiable: str | None
+    ) -> None:
+        super().__init__(memory)
+        self._gpu = gpu
+        self.kernels = gpu.kernels(source)
+        self.unchecked = self.kernels.missing or unverifiable
+        self._answer = Buffer(gpu, cleanup, max(ctypes.sizeof(Tally), ctypes.sizeof(Strays))).address
+
+    @abstractmethod
+    def fill(self, name: str, scan: Scan) -> None:
+        """Launches the kernel that writes this input or, with `scan.strays`, counts its bytes that have changed."""
+
+    @abstractmethod
+    def comparison_of(self, name: str) -> Comparison:
+        """For the whole of this result: its tensor, and the number of items that its reference is computed in."""
+
+    @abstractmethod
+    def launch_reference(self, name: str, comparison: Comparison) -> None:
+        """Launches the kernels that hand each element of those items to `judge`."""
+
+    @abstractmethod
+    def summary(self, tallies: Mapping[str, Tally]) -> Check:
+        """`check_of` the tallies, with the fields that are the operation's own."""
+
+    def tally_of(self, name: str, notes: Collection[str]) -> Tally:
+        """For an engine with these numerical notes."""
+        return self.compare(name)
+
+    def position_of(self, name: str, indices: Sequence[int]) -> Shape:
+        """Of the kernels' indices, those of the tensor's own axes."""
+        return tuple(indices[: len(self.memory.tensors[name].shape)])
+
+    def prepare(self) -> None:
+        super().prepare()
+        if not self.unchecked:
+            for name in self.inputs:
+                self.fill(name, Scan())
+
+    def arm(self, workspace: Buffer) -> None:
+        super().arm(workspace)
+        if not self.unchecked:
+            for name in (*self.results, *self.scratch):
+                self.buffers[name].spoil()
+
+    def inspect(self, workspace: Buffer, notes: Collection[str]) -> tuple[Check, int]:
+        tallies = {name: self.tally_of(name, notes) for name in self.results}
+        check = self.summary(tallies)
+        if damaged := next((name for name, tally in tallies.items() if tally.bad), None):
+            tally = tallies[damaged]
+            bounds = (self.position_of(damaged, tally.low), self.position_of(damaged, tally.high))
+            check = replace(check, bounds=bounds, example=self._example(damaged, tally.first))
+        check = replace(check, strays=self._strays(workspace))
+        if check.damaged:  # the next engine must not inherit damaged inputs
+            self.prepare()
+        return check, sum(tally.checksum * (2 * place + 1) for place, tally in enumerate(tallies.values()))
+
+    def compare(self, name: str, action: Action = Action.JUDGE, items: range | None = None, example: int = -1) -> Tally:
+        comparison = self.comparison_of(name)
+        comparison.tally, comparison.action, comparison.example = self._answer, action, example
+        if items is not None:
+            comparison.first, comparison.count = items.start, len(items)
+        tally = Tally(first=LAST, low=(LAST,) * AXES)
+        self._gpu.write(self._answer, bytes(tally))
+        self.launch_reference(name, comparison)
+        self._gpu.read(self._answer, tally)
+        return tally
+
+    def _example(self, name: str, number: int) -> Example:
+        item = number // ITEM
+        tally = self.compare(name, items=range(item, item + 1), example=number)
+        got = tally.got if math.isfinite(tally.got) else None
+        return Example(self.position_of(name, tally.position), got, tally.expected)
+
+    def _strays(self, workspace: Buffer) -> tuple[Stray, ...]:
+        strays = Strays(first=(LAST,) * len(Place))
+        self._gpu.write(self._answer, bytes(strays))
+        for name in (*self.results, *self.scratch):
+            self._scan_guards(self.buffers[name], Place.BEFORE_RESULT, Place.AFTER_RESULT)
+        self._scan_guards(workspace, Place.BEFORE_WORKSPACE, Place.AFTER_WORKSPACE)
+        for name in self.inputs:
+            self.fill(name, Scan(strays=self._answer, place=Place.INPUT))
+        if self.watches_gaps:
+            for name in self.results:
+                self._scan_gaps(name)
+        self._gpu.read(self._answer, strays)
+        return tuple(
+            Stray(words.format(result=self.result_noun), strays.count[place], strays.first[place])
+            for place, words in _PLACE_WORDS.items()
+            if strays.count[place]
+        )
+
+    def _scan_guards(self, buffer: Buffer, before: Place, after: Place) -> None:
+        self._scan(buffer, before, -buffer.front, buffer.front)
+        self._scan(buffer, after, buffer.size, GUARD)
+
+    def _scan_gaps(self, name: str) -> None:
+        """It overwrites the result."""
+        result = self.comparison_of(name).result
+        elements = math.prod(result.size)
+        if result.span != elements:
+            self.kernels.launch("poison_elements", elements, result)
+            self._scan(self.buffers[name], Place.GAPS, 0, self.buffers[name].size)
+
+    def _scan(self, buffer: Buffer, place: Place, first: int, count: int) -> None:
+        scan = Scan(self._answer, buffer.address, first, count, buffer.poison, place)
+        self.kernels.launch("scan_poison", count, scan)
+
+
+def check_of(tallies: Collection[Tally], measured: Collection[Tally]) -> Check:
+    """Bad elements are counted in all `tallies`. The sizes of values and errors are those of the `measured` ones."""
+    return Check(
+        elements=sum(tally.elements for tally in tallies),
+        wrong=sum(tally.wrong for tally in tallies),
+        unwritten=sum(tally.unwritten for tally in tallies),
+        nan=sum(tally.nan for tally in tallies),
+        informative=any(tally.nonzero for tally in measured),
+        all_zero=not any(tally.got_nonzero for tally in measured),
+        max_error=max(tally.max_error for tally in measured),
+        peak=max(tally.peak for tally in measured),
+        tolerance=max(tally.widest_bound for tally in measured),
+    )

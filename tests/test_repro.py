@@ -69,7 +69,7 @@ def test_the_program_keeps_engine_knobs_strides_and_alignment():
     source = repro(
         "--shape 2,8,9,9 --pass fwd --engine 1 --knob TILE_SIZE=2 --input-strides 800,100,10,1 --offset 4", "c"
     )
-    assert re.search(r"Graph convolution = \{.*_nodes, 1, 1, [01], \{\{CUDNN_KNOB_TYPE_TILE_SIZE, 2\}", source)
+    assert all(kept in source for kept in ("index = 1 ", "{CUDNN_KNOB_TYPE_TILE_SIZE, 2}"))
     assert re.search(r"Tensor x = \{.*\{800, 100, 10, 1\}, \d+, 4, 4, ", source)
 
 

@@ -88,8 +88,9 @@ def graph_definition(name: str, whole: GraphWithRoles, insists: bool = False, de
         *(f"    {line}" for place, node in enumerate(graph.nodes) for line in _node(node, f"nodes[{place}]")),
         "}",
         "",
+        f"enum {{ {name}_engine_index = {engine} }}; /* -1 leaves the choice to the heuristics */",
         f"static const Graph {name} = {{{name}_tensors, {len(graph.tensors)}, {name}_nodes, {len(graph.nodes)}, "
-        f"{engine}, {int(insists)}, {{{knobs}{{-1, 0}}}}}};",
+        f"{name}_engine_index, {int(insists)}, {{{knobs}{{-1, 0}}}}}};",
     ]
     return "\n".join(lines)
 

@@ -11,11 +11,12 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from .call_sites import Call, Sites
 from .log_level import LogLevel
 from .notes import Notes
 from .operators import (
@@ -28,11 +29,11 @@ from .operators import (
     Operator,
 )
 from .places import Place, Places
-from .sites import Call, Sites
 
 _MOST_KEYS = 100_000
 _MOST_RAISED = 20
 _LEAST_QUIET_CALLS = 50
+_ONLY_WHILE_LEARNING = (BATCH_NORM, CONVOLUTION_BACKWARD, DIRECT_CONVOLUTION)
 _hooks: list[Hook] = []  # kept, since PyTorch removes a library's kernels when nothing refers to it
 
 
@@ -59,13 +60,15 @@ class Hook:
         self._known = self._quiet = self._raised = self._faults = 0
         self._forward_threads: set[int] = set()
         self._verifier = None
+        operators = list(OPERATORS)
         if settings["verify"]:
             from .verifying import Verifier
 
             self._verifier = Verifier(torch, notes, settings["save_tensors"])
-        self._library = self._register(*OPERATORS, *([BATCH_NORM_BACKWARD] if self._verifier else []))
+            operators.append(BATCH_NORM_BACKWARD)
+        self._library = self._register(*operators)
         if self._verifier:
-            self._watch_scaler(self._verifier.scaling.observe_step)
+            self._watch_scaler(self._verifier.scaler.observe_step)
         self._while_learning: dict[Operator, Any] = {}
         self._register_for_learning()
         atexit.register(self._note_uncaught)
@@ -86,7 +89,7 @@ class Hook:
         self._library.impl(overload, kernel, "BackendSelect", with_keyset=True)
 
     def _register_for_learning(self) -> None:
-        for operator in (BATCH_NORM, CONVOLUTION_BACKWARD, DIRECT_CONVOLUTION):
+        for operator in _ONLY_WHILE_LEARNING:
             if operator not in self._while_learning:
                 self._while_learning[operator] = self._register(operator)
 
@@ -118,9 +121,11 @@ class Hook:
             try:
                 # A tensor that a compiler traces has no values, and even to ask for its sizes could leave a guard.
                 real = type(arguments[0]) is plain or not arguments[0]._python_dispatch
-                if real and ((key := (key_of(arguments), with_gradients())) not in keys or self._learning or always):
-                    call = describe(arguments, keywords)
-                    self._learn(call, keys, key, arguments[0].is_cuda)
+                if real:
+                    key = (key_of(arguments), with_gradients())
+                    if key not in keys or self._learning or always:
+                        call = describe(arguments, keywords)
+                        self._learn(call, keys, key, arguments[0].is_cuda)
             except Exception as error:
                 self._note_fault(error)
             within.add(thread)
@@ -173,9 +178,10 @@ class Hook:
         elif self._on_gpu and self._level.lower():
             self._notes.once("settled")
         # PyTorch's table of kernels must not change while another thread may be in it.
-        alone = self._forward_threads == {threading.get_ident()} or (
-            call.operator.backward and len(self._forward_threads) == 1
-        )
+        if call.operator.backward:
+            alone = len(self._forward_threads) == 1
+        else:
+            alone = self._forward_threads == {threading.get_ident()}
         if not alone or self._verifier or call.operator in self._while_learning:
             return
         if learning:
@@ -183,7 +189,7 @@ class Hook:
             return
         # A program that has run many forward passes may still have their backward passes ahead of it.
         needed = {CONVOLUTION_BACKWARD: not self._saw_backward, DIRECT_CONVOLUTION: self._keys[DIRECT_CONVOLUTION.name]}
-        for operator in (BATCH_NORM, CONVOLUTION_BACKWARD, DIRECT_CONVOLUTION):
+        for operator in _ONLY_WHILE_LEARNING:
             if not needed.get(operator) and (library := self._while_learning.pop(operator, None)):
                 library._destroy()
 
@@ -192,7 +198,8 @@ class Hook:
         self._raised += 1
         self._quiet = 0
         self._switch(True, call)
-        if self._raised <= _MOST_RAISED or not self._raised & (self._raised - 1):
+        is_a_power_of_two = self._raised & (self._raised - 1) == 0
+        if self._raised <= _MOST_RAISED or is_a_power_of_two:
             place: Place = call.place or Place(None, None, None, self._places.rank())
             message = f"{type(error).__name__}: {str(error)[:2000]}"
             self._notes.write("raised", site=call.site, results=call.wanted, where=place, message=message)
@@ -223,10 +230,17 @@ def _hide_from_dynamo(torch: Any, function: Any) -> None:
     # Older releases skip only the one function, and not what it calls.
     for name, module in list(sys.modules.items()):
         if name.startswith(f"{__package__}."):
-            owners = [module, *(each for each in vars(module).values() if isinstance(each, type))]
-            for each in (each for owner in owners for each in vars(owner).values() if isinstance(each, FunctionType)):
-                if each.__module__ == name:
-                    _skip_with_inner(frames, each.__code__)
+            for each in _functions_of(module):
+                _skip_with_inner(frames, each.__code__)
+
+
+def _functions_of(module: ModuleType) -> Iterator[FunctionType]:
+    """Those that it defines, with the methods of its classes."""
+    classes = [each for each in vars(module).values() if isinstance(each, type)]
+    for owner in (module, *classes):
+        for each in vars(owner).values():
+            if isinstance(each, FunctionType) and each.__module__ == module.__name__:
+                yield each
 
 
 def _skip_with_inner(frames: Any, code: CodeType) -> None:

@@ -29,7 +29,8 @@ class LogLevel:
         mask, data, callback = ctypes.c_uint(), ctypes.c_void_p(), ctypes.c_void_p()
         if self._library is None or self._library.cudnnGetCallback(*map(ctypes.byref, (mask, data, callback))):
             return False
-        return not self._library.cudnnSetCallback(mask.value | _INFO if wanted else mask.value & ~_INFO, data, callback)
+        new_mask = mask.value | _INFO if wanted else mask.value & ~_INFO
+        return not self._library.cudnnSetCallback(new_mask, data, callback)
 
 
 def _loaded_cudnn() -> ctypes.CDLL | None:

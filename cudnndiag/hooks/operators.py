@@ -51,7 +51,9 @@ def _conv(a: Arguments) -> Description:
         "layout": "nhwc" if last else "nchw",
         "api": "graph",
     }
-    return options | ({"transposed": True, "output-pad": list(a["output_padding"])} if a["transposed"] else {})
+    if a["transposed"]:
+        options |= {"transposed": True, "output-pad": list(a["output_padding"])}
+    return options
 
 
 def _direct_conv_key(a: tuple[Any, ...]) -> Hashable:
@@ -96,7 +98,8 @@ def _first_key(a: tuple[Any, ...]) -> Hashable:
 _BATCH_NORM = _call("batch-norm", "input")
 _NO_MASK = (("attn_bias", None),)  # PyTorch 2.4 has none
 _PLAIN = (("transposed", False), ("bias", None))
-_TRANSPOSED, _FUSED = (("transposed", True), ("bias", None)), (*_PLAIN, ("relu", True))
+_TRANSPOSED = (("transposed", True), ("bias", None))
+_FUSED = (*_PLAIN, ("relu", True))
 
 
 def _of_attention(name: str, backward: bool) -> Operator:

@@ -54,7 +54,10 @@ class Places:
         distributed = getattr(self._torch, "distributed", None)
         if distributed and distributed.is_available() and distributed.is_initialized():
             return int(distributed.get_rank())
-        return next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdecimal()), None)
+        for name in _RANK_VARIABLES:
+            if os.environ.get(name, "").isdecimal():
+                return int(os.environ[name])
+        return None
 
     def _walk(self, frames: Frames) -> tuple[list[Any], tuple[str, int] | None, bool]:
         """The modules that are running, the innermost first; the user's line; and whether compiled code called."""
@@ -89,7 +92,9 @@ class Places:
 
     def _owner(self, modules: list[Any], weight: Any) -> str | None:
         """Compiled code calls no module, but it may pass a module's own weight."""
-        for path, module in self._named(modules[-1]) if modules and weight is not None else ():
+        if not modules or weight is None:
+            return None
+        for path, module in self._named(modules[-1]):
             own = module._parameters.get("weight")
             if type(own) is self._torch.nn.Parameter and own.data_ptr() == weight.data_ptr():
                 return path or type(module).__name__

@@ -139,9 +139,8 @@ class _Convolution:
         for items, window in self._pieces(result):
             got = self._cut(result, items, window)
             true = self._grouped(got.new_zeros(got.shape))
-            for tap, in_x, in_y in self._taps(
-                *((self._whole(source), window) if towards_y else (window, self._whole(source)))
-            ):
+            of_x, of_y = (self._whole(source), window) if towards_y else (window, self._whole(source))
+            for tap, in_x, in_y in self._taps(of_x, of_y):
                 read, written = (in_x, in_y) if towards_y else (in_y, in_x)
                 true[written] += self._torch.einsum(formula, self._grouped(source[items][read]), self._w[tap])
             true = true.flatten(1, 2)
@@ -151,7 +150,8 @@ class _Convolution:
                 true += added * (1 if after["alpha"] is None else after["alpha"])
             if after.get("bias") is not None:
                 true += after["bias"].double().view(-1, *[1] * len(window))
-            true = true.clamp(min=0) if after.get("relu") else true
+            if after.get("relu"):
+                true = true.clamp(min=0)
             yield Piece(name, got, true, noise + 2 * _rounding(got) * sums.max().item(), sums)
 
     def filter_gradient(self, got: Any) -> Iterator[Piece]:
@@ -169,7 +169,8 @@ def convolution(torch: Any, a: Arguments, results: Any, most: int) -> Iterator[P
     plain = not a["transposed"]
 
     def between(layer_input: Any, layer_output: Any) -> _Convolution:
-        return _Convolution(torch, a, *((layer_input, layer_output) if plain else (layer_output, layer_input)), most)
+        x, y = (layer_input, layer_output) if plain else (layer_output, layer_input)
+        return _Convolution(torch, a, x, y, most)
 
     if "grad_output" not in a:
         yield from between(a["input"], results).spatial("fwd", plain, a)
@@ -249,9 +250,8 @@ def _dense_attention(torch: Any, a: Arguments, results: Any, most: int) -> Itera
             of_scores = weights * (of_weights - row_sums)
             largest = max(largest, of_scores.abs().max().item())
             # The weights and the scores' gradient are rounded to 16 bits before they are summed.
-            doubt = (4 * rounding * of_scores.abs() + 2.0**-14 * weights * (of_weights.abs() + row_sums.abs())) * abs(
-                scale
-            )
+            doubt = 4 * rounding * of_scores.abs() + 2.0**-14 * weights * (of_weights.abs() + row_sums.abs())
+            doubt *= abs(scale)
             doubt += underflow * (weights > 0)
             dq = rows_of(results[0], rows)
             yield Piece("dq", dq[sees], (of_scores @ key * scale)[sees], (doubt @ key.abs())[sees], largest)

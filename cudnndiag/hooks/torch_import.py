@@ -21,7 +21,7 @@ class _Waiting:
         finders: list[Any] = sys.meta_path
         others = (finder for finder in finders if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, None) for finder in others)), None)
-        loader = spec and spec.loader
+        loader = spec.loader if spec else None
         if loader is None or isinstance(loader, type) or not hasattr(loader, "__dict__"):
             return spec
         run = loader.exec_module

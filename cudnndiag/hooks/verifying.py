@@ -7,21 +7,28 @@ from collections import Counter
 from typing import Any
 
 from . import references
+from .call_sites import Call
+from .gradient_scaler import ScalerWatcher
 from .notes import Notes
 from .places import Place
 from .references import Comparison
-from .saved_tensors import keep
-from .scaling import Scaling
-from .sites import Call
+from .saved_tensors import save_call
 
 _FULL_CHECKS = 3
 _MOST_TRIES = 12  # for a layer whose results are all zeros at first
 _PIECES = (1 << 24, 1 << 20)  # elements; the second is for a GPU that is nearly full
+_GRADIENTS = {"convolution": 2, "attention": 3, "batch_norm": 3}  # how many of a backward call's results are judged
 _INPUTS = {
     "input": "input", "query": "queries", "key": "keys", "value": "values", "attn_bias": "mask", "weight": "weights",
     "bias": "bias", "grad_output": "incoming gradient", "grad_out": "incoming gradient", "out": "output",
     "z": "added tensor",
 }  # fmt: skip
+
+
+def _kind_of_fault(comparison: Comparison) -> str:
+    if comparison.overflows:
+        return "overflow"
+    return "nan" if comparison.not_finite else "wrong"
 
 
 class Verifier:
@@ -31,7 +38,7 @@ class Verifier:
         self._tries: Counter[tuple[str, str]] = Counter()
         self._watching = True  # until the first value that is not finite, since all later ones follow from it
         self._last_finite: Place | None = None
-        self.scaling = Scaling(torch, notes)
+        self.scaler = ScalerWatcher(torch, notes)
 
     def inspect(self, call: Call, results: Any) -> None:
         outputs = self._outputs(call, results)
@@ -47,21 +54,22 @@ class Verifier:
             return
         with self._torch.no_grad():
             finite = all(map(self._is_finite, outputs))
-            self.scaling.observe(call, finite)
-            self._watching &= not self.scaling.stalled
+            self.scaler.observe(call, finite)
+            self._watching &= not self.scaler.stalled
             if finite and not due:
                 self._last_finite = call.place
             elif spoiled := self._spoiled_input(call):
-                self._arrived(call, spoiled)
+                self._note_spoiled_input(call, spoiled)
             elif finite or self._watching:
-                self._tries[key] += finite
+                if finite:
+                    self._tries[key] += 1
                 self._judge(call, results, key, finite)
 
     def _outputs(self, call: Call, results: Any) -> list[Any]:
         if call.operator.family is None:
             return []
         each = results if isinstance(results, (tuple, list)) else [results]
-        count = 1 if not call.operator.backward else 2 if call.operator.family == "convolution" else 3
+        count = _GRADIENTS[call.operator.family] if call.operator.backward else 1
         tensors = (tensor for tensor in each[:count] if tensor is not None and tensor.layout == self._torch.strided)
         return [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta]
 
@@ -76,19 +84,19 @@ class Verifier:
         names = dict(_INPUTS)
         if call.arguments.get("training") is False:
             names.update(running_mean="running mean", running_var="running variance")
-        given = ((name, call.arguments.get(name)) for name in names)
-        spoiled = (
-            name for name, tensor in given if tensor is not None and not self._is_finite(tensor, name == "attn_bias")
-        )
-        return next((names[name] for name in spoiled), None)
+        for name, words in names.items():
+            tensor = call.arguments.get(name)
+            if tensor is not None and not self._is_finite(tensor, may_be_masked=name == "attn_bias"):
+                return words
+        return None
 
-    def _arrived(self, call: Call, what: str) -> None:
-        if self._watching and not self.scaling.handles(call):
+    def _note_spoiled_input(self, call: Call, what: str) -> None:
+        if self._watching and not self.scaler.handles(call):
             self._watching = False
             self._notes.write(
                 "arrived", site=call.site, results=call.wanted, where=call.place, what=what, after=self._last_finite
             )
-            self._keep(call)
+            self._save(call)
 
     def _judge(self, call: Call, results: Any, key: tuple[str, str], finite: bool) -> None:
         dropped = bool(call.arguments.get("dropout_p"))
@@ -100,18 +108,18 @@ class Verifier:
         comparisons = [] if dropped and finite else self._compare(call, results)
         if comparisons is None:
             self._checks[key] = _FULL_CHECKS
-            if not finite and not self.scaling.handles(call):
+            if not finite and not self.scaler.handles(call):
                 self._report(call, "not-finite", None)
             return
         for each in comparisons:
-            if each.overflows and self.scaling.handles(call):
+            if each.overflows and self.scaler.handles(call):
                 continue
             if each.not_finite or (each.wrong and not dropped):
                 self._checks[key] = _FULL_CHECKS
-                self._report(call, "overflow" if each.overflows else "nan" if each.not_finite else "wrong", each)
+                self._report(call, _kind_of_fault(each), each)
                 return
         if not finite:
-            if in_part and not self.scaling.handles(call):
+            if in_part and not self.scaler.handles(call):
                 self._report(call, "not-finite", None)
             return  # a scaler's overflow, or rows that are not defined, where the next layer shows if it matters
         self._last_finite = call.place
@@ -152,12 +160,12 @@ class Verifier:
             by_cudnn=self._by_cudnn(call),
             **numbers,
         )
-        self._keep(call)
+        self._save(call)
 
-    def _keep(self, call: Call) -> None:
+    def _save(self, call: Call) -> None:
         folder, self._save_in = self._save_in, None
         if folder:
             try:
-                self._notes.write("saved", script=keep(self._torch, call, folder))
+                self._notes.write("saved", script=save_call(self._torch, call, folder))
             except (OSError, RuntimeError) as error:
                 self._notes.write("saved", error=str(error)[:200])

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from cudnndiag.core.cudnn.status import version_text
 from cudnndiag.install import elf, linker, locate, wheels
 from cudnndiag.install.survey import Survey
 
 Ask = Callable[[dict[str, Any]], dict[str, Any]]
+PartState = Literal["missing", "damaged", "does not load", "not tried", "other version", "ok"]
 
 
 @dataclass
@@ -24,10 +25,20 @@ class Part:
     borrowed: bool = False  # from the interpreter, since none lies beside cuDNN
 
     @property
-    def state(self) -> str:
-        if self.file is None or self.damage or self.error:
-            return "missing" if self.file is None else "damaged" if self.damage else "does not load"
-        return "not tried" if not self.tried else "ok" if self.agrees else "other version"
+    def loads(self) -> bool:
+        return self.tried and not self.error
+
+    @property
+    def state(self) -> PartState:
+        if self.file is None:
+            return "missing"
+        if self.damage:
+            return "damaged"
+        if self.error:
+            return "does not load"
+        if not self.tried:
+            return "not tried"
+        return "ok" if self.agrees else "other version"
 
 
 @dataclass
@@ -45,26 +56,22 @@ def take_inventory(survey: Survey, ask: Ask) -> Inventory:
     borrowed = locate.companions(copy, survey.python)
     companions = locate.companions_beside(copy) + borrowed
     if survey.major < 9:  # its parts link cuBLAS outright
-        for linked in sorted(
-            (each for each in companions if "cublas" in each.name), key=lambda each: "Lt" not in each.name
-        ):
+        for linked in locate.cublaslt_first(file for file in companions if "cublas" in file.name):
             ask({"request": "any", "paths": [str(linked)]})
-    files = {"": copy.library} | survey.parts
-    for name, file in files.items():
-        part = Part(survey.file_name(name) if name else copy.library.name, file, elf.damage(file) if file else None)
-        # The other parts link the first two. A bad one would fail them all, or crash the loader.
-        needed = inventory.parts[1:2] + inventory.parts[2:3] * name.startswith(("cnn", "adv"))
+    for name, file in {"": copy.library, **survey.parts}.items():
+        part = Part(survey.file_name(name) if name else copy.library.name, file)
+        part.damage = elf.damage(file) if file else None
+        # The parts link the first of them, and cnn and adv the second too. A bad one would fail them all, or crash.
+        needed = inventory.parts[1:3] if name.startswith(("cnn", "adv")) else inventory.parts[1:2]
         inventory.parts.append(part)
-        if part.file and not part.damage and all(each.state in ("ok", "other version") for each in needed):
-            whole = survey.major < 8  # before 8 there is only one file
-            request = (
-                {"request": "part", "name": name, "path": str(file)}
-                if name or whole
-                else {"request": "any", "paths": [str(file)]}
-            )
-            _record(inventory, part, ask(request))
-    for wheel in survey.wheels[:1]:
-        inventory.cuda = inventory.cuda or wheels.cuda_of(wheel.name)
+        if not file or part.damage or not all(each.loads for each in needed):
+            continue
+        if name or survey.major < 8:  # before 8 there is only one file
+            _record(inventory, part, ask({"request": "part", "name": name, "path": str(file)}))
+        else:
+            _record(inventory, part, ask({"request": "any", "paths": [str(file)]}))
+    if survey.wheels and not inventory.cuda:
+        inventory.cuda = wheels.cuda_of(survey.wheels[0].name)
     if inventory.cuda and survey.major >= 8:
         for kind in ("cublasLt", "nvrtc"):
             dependency = inventory.dependencies[kind] = _dependency(kind, inventory.cuda, companions, ask)
@@ -81,19 +88,24 @@ def _record(inventory: Inventory, part: Part, answer: dict[str, Any]) -> None:
         inventory.newest_sm = answer.get("cudnnGetMaxDeviceVersion", 0) // 10 or None
 
 
+def _file_name(kind: str, cuda: int) -> str:
+    if linker.WINDOWS:
+        return f"nvrtc64_{cuda}0_0.dll" if kind == "nvrtc" else f"{kind}64_{cuda}.dll"
+    if kind == "nvrtc" and cuda == 11:
+        return "libnvrtc.so.11.2"  # throughout CUDA 11
+    return f"lib{kind}.so.{cuda}"
+
+
 def _dependency(kind: str, cuda: int, companions: list[Path], ask: Ask) -> Part:
-    suffix = {"nvrtc": f"{cuda}0_0"}.get(kind, cuda)
-    # CUDA 11's NVRTC has the name of 11.2 throughout.
-    name = (
-        f"{kind}64_{suffix}.dll"
-        if linker.WINDOWS
-        else f"lib{kind}.so.{'11.2' if (kind, cuda) == ('nvrtc', 11) else cuda}"
-    )
+    name = _file_name(kind, cuda)
     files = [file for file in companions if file.name == name]
     if files and (damage := elf.damage(files[0])):
         return Part(name, files[0], damage)
     answer = ask({"request": "any", "paths": [*map(str, files), name]})
     if "path" in answer:
         return Part(name, Path(answer["path"]), tried=True)
-    absent = not files and (f"{name}: cannot open" in answer["error"] or linker.WINDOWS)
-    return Part(name, None if absent else next(iter(files), Path(name)), error=None if absent else answer["error"])
+    if files:
+        return Part(name, files[0], error=answer["error"])
+    if f"{name}: cannot open" in answer["error"] or linker.WINDOWS:
+        return Part(name, None)
+    return Part(name, Path(name), error=answer["error"])

@@ -6,7 +6,7 @@ import shutil
 import site
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +17,9 @@ from cudnndiag.install.linker import SEARCH_VARIABLE, WINDOWS
 
 _DISPATCHER = re.compile(r"libcudnn\.so(?:\.(\d+)[.\d]*)?|cudnn64_(\d+)\.dll")
 _COMPANION = re.compile(r"lib(cublasLt|cublas|nvrtc)\.so\.\d+|(cublasLt|cublas|nvrtc)64_[\d_]+\.dll")
-_LIBRARY_FOLDERS = ("", "lib", "lib64", "bin", "cudnn/lib", "nvidia/cudnn/lib", "nvidia/cudnn/bin")
+_BELOW_A_NAMED_FOLDER = ("", "lib", "lib64", "bin", "cudnn/lib", "nvidia/cudnn/lib", "nvidia/cudnn/bin")
+_LIBRARIES = "bin" if WINDOWS else "lib"  # the folder that holds them, within a package
+_CONDA_LIBRARIES = "Library/bin" if WINDOWS else "lib"
 # In the order in which `import torch` loads them.
 _TORCH_LIBRARIES = ("torch/lib/libtorch_global_deps.so", "torch/lib/libtorch_cuda.so")
 # It imports only what is loaded already, since a file in the current folder or on PYTHONPATH could stand in for more.
@@ -112,9 +114,11 @@ def named_copy(path: str) -> Copy:
     if given.is_file():
         if "cudnn" not in given.name.lower() or not {".so", ".dll"} & set(given.suffixes):
             refuse_other_kind(path, LIBRARY, "a cuDNN library or its folder")
+        if _DISPATCHER.fullmatch(given.name):
+            return Copy(given, "--cudnn")
         # A sub-library stands for the installation that it is part of.
-        return Copy(given if _DISPATCHER.fullmatch(given.name) else dispatcher_in(given.parent) or given, "--cudnn")
-    for inner in _LIBRARY_FOLDERS:
+        return Copy(dispatcher_in(given.parent) or given, "--cudnn")
+    for inner in _BELOW_A_NAMED_FOLDER:
         if library := dispatcher_in(given / inner):
             return Copy(library, "--cudnn")
     problem = "holds no cuDNN library" if given.exists() else "does not exist"
@@ -123,41 +127,70 @@ def named_copy(path: str) -> Copy:
     )
 
 
-def places(python: Interpreter) -> Iterator[tuple[Path, str, bool]]:
-    """Folders in their usual order: the folder, its source, and whether the loader looks there."""
-    for entry in linker.preloaded():
-        if _DISPATCHER.fullmatch(Path(entry).name):
-            yield Path(entry).absolute().parent, "LD_PRELOAD", True
-    inner = "bin" if WINDOWS else "lib"
-    wheels = [
-        (folder / package, "wheel", True)
-        for folder in python.folders
-        for package in (f"nvidia/cudnn/{inner}", "torch/lib")
-    ]
-    by_variable = [(folder, SEARCH_VARIABLE, True) for folder in linker.search_path()]
-    by_rpath = [
-        (folder, "conda" if (folder.parent / "conda-meta").is_dir() else "system", True)
-        for folder in elf.links(python.program).rpath
-        if dispatcher_in(folder)
-    ]
-    yield from wheels + by_rpath + by_variable if WINDOWS or by_rpath else by_variable + wheels
-    conda_inner = "Library/bin" if WINDOWS else "lib"
+class _Place(NamedTuple):
+    """A folder that may hold a copy."""
+
+    folder: Path
+    source: str
+    loadable: bool = True
+
+
+def _preloaded(python: Interpreter) -> Iterator[_Place]:
+    for entry in map(Path, linker.preloaded()):
+        if _DISPATCHER.fullmatch(entry.name):
+            yield _Place(entry.absolute().parent, "LD_PRELOAD")
+
+
+def _in_wheels(python: Interpreter) -> Iterator[_Place]:
+    for folder in python.folders:
+        yield _Place(folder / "nvidia/cudnn" / _LIBRARIES, "wheel")
+        yield _Place(folder / "torch/lib", "wheel")
+
+
+def _on_rpath(python: Interpreter) -> Iterator[_Place]:
+    for folder in filter(dispatcher_in, elf.links(python.program).rpath):
+        yield _Place(folder, "conda" if (folder.parent / "conda-meta").is_dir() else "system")
+
+
+def _on_search_path(python: Interpreter) -> Iterator[_Place]:
+    for folder in linker.search_path():
+        yield _Place(folder, SEARCH_VARIABLE)
+
+
+def _in_conda(python: Interpreter) -> Iterator[_Place]:
     if (python.prefix / "conda-meta").is_dir():
-        yield python.prefix / conda_inner, "conda", True
-    yield from ((folder, "system", True) for folder in linker.system_folders())
+        yield _Place(python.prefix / _CONDA_LIBRARIES, "conda")
+
+
+def _in_system(python: Interpreter) -> Iterator[_Place]:
+    for folder in linker.system_folders():
+        yield _Place(folder, "system")
+
+
+def _only_if_named(python: Interpreter) -> Iterator[_Place]:
     if "CONDA_PREFIX" in os.environ:
-        yield Path(os.environ["CONDA_PREFIX"], conda_inner), "conda", False
+        yield _Place(Path(os.environ["CONDA_PREFIX"], _CONDA_LIBRARIES), "conda", loadable=False)
     for root in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         if root:
-            yield Path(root, "bin" if WINDOWS else "lib64"), "CUDA toolkit", False
-    for depot in (os.environ.get("JULIA_DEPOT_PATH") or "").split(os.pathsep):
+            yield _Place(Path(root, "bin" if WINDOWS else "lib64"), "CUDA toolkit", loadable=False)
+    for depot in os.environ.get("JULIA_DEPOT_PATH", "").split(os.pathsep):
         artifacts = Path(depot or os.path.expanduser("~/.julia"), "artifacts")
-        yield from ((artifacts / name / inner, "julia", False) for name in files_in(artifacts))
+        for name in files_in(artifacts):
+            yield _Place(artifacts / name / _LIBRARIES, "julia", loadable=False)
+
+
+_USUAL_ORDER = (_preloaded, _on_search_path, _in_wheels, _in_conda, _in_system, _only_if_named)
+_RPATH_ORDER = (_preloaded, _in_wheels, _on_rpath, _on_search_path, _in_conda, _in_system, _only_if_named)
+
+
+def _places(python: Interpreter) -> Iterator[_Place]:
+    for search in _RPATH_ORDER if WINDOWS or any(_on_rpath(python)) else _USUAL_ORDER:
+        yield from search(python)
 
 
 def copies(python: Interpreter) -> Iterator[Copy]:
     seen = set()
-    for folder, source, loadable in places(python):
+    for folder, source, loadable in _places(python):
         library = dispatcher_in(folder)
         if library and (identity := (folder.resolve(), library.name)) not in seen:
             seen.add(identity)
@@ -203,19 +236,23 @@ def sub_libraries(copy: Copy, folder: Path | None = None) -> dict[str, Path]:
     for name in files_in(folder):
         if match := pattern.fullmatch(name):
             found.setdefault(match[1] or match[2], folder / name)
-    return dict(sorted(found.items(), key=lambda part: (part[0] != "graph", not part[0].startswith("ops"), part[0])))
+    in_order = sorted(found, key=lambda part: (part != "graph", not part.startswith("ops"), part))
+    return {part: found[part] for part in in_order}
 
 
 def _companions_under(root: Path) -> list[Path]:
-    inner = "bin" if WINDOWS else "lib"
-    folders = (f"cublas/{inner}", f"cuda_nvrtc/{inner}", "cu13/bin/x86_64" if WINDOWS else "cu13/lib")
-    return [root / inner / name for inner in folders for name in files_in(root / inner) if _COMPANION.fullmatch(name)]
+    of_cuda_13 = "cu13/bin/x86_64" if WINDOWS else "cu13/lib"
+    folders = (root / "cublas" / _LIBRARIES, root / "cuda_nvrtc" / _LIBRARIES, root / of_cuda_13)
+    return [file for folder in folders for file in _companions_in(folder)]
+
+
+def _companions_in(folder: Path) -> list[Path]:
+    return [folder / name for name in files_in(folder) if _COMPANION.fullmatch(name)]
 
 
 def companions_beside(copy: Copy) -> list[Path]:
     """Where the run path of cuDNN's parts leads."""
-    own = [copy.folder / name for name in files_in(copy.folder) if _COMPANION.fullmatch(name)]
-    return own + _companions_under(copy.folder.resolve().parent.parent)
+    return _companions_in(copy.folder) + _companions_under(copy.folder.resolve().parent.parent)
 
 
 def companions(copy: Copy, python: Interpreter) -> list[Path]:
@@ -225,9 +262,11 @@ def companions(copy: Copy, python: Interpreter) -> list[Path]:
     wanted = [file for name, file in found.items() if name not in {own.name for own in beside}]
     if copy.linked_by:  # PyTorch has loaded its own before cuDNN could find those on the search path
         wanted += [file for file in beside if linker.first_found([file.name], linker.search_path())]
-    # Only cuDNN 8 links cuBLAS itself, and cuBLAS needs cuBLASLt.
-    needs_cublas = major_version(copy.library) < 9 or WINDOWS
-    return sorted(
-        (file for file in wanted if needs_cublas or not file.name.startswith("libcublas.")),
-        key=lambda file: "Lt" not in file.name,
-    )
+    if major_version(copy.library) >= 9 and not WINDOWS:  # only cuDNN 8 links cuBLAS itself
+        wanted = [file for file in wanted if not file.name.startswith("libcublas.")]
+    return cublaslt_first(wanted)
+
+
+def cublaslt_first(files: Iterable[Path]) -> list[Path]:
+    """The order to load them in, since cuBLAS needs cuBLASLt."""
+    return sorted(files, key=lambda file: "Lt" not in file.name)

@@ -14,7 +14,8 @@ def mapped_libraries(process: str = "self") -> list[str]:
         lines = Path("/proc", process, "maps").read_text(errors="replace").splitlines()
     except OSError:
         return []
-    return sorted({match[0] for line in lines if ("cu" in line or "nvrtc" in line) and (match := _MAPPED.search(line))})
+    likely = (line for line in lines if "cu" in line or "nvrtc" in line)  # far quicker than the pattern
+    return sorted({match[0] for match in map(_MAPPED.search, likely) if match})
 
 
 def engine_parts_in(libraries: Iterable[str]) -> set[str]:

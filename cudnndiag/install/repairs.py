@@ -29,17 +29,17 @@ def reinstall(survey: Survey, cuda: int | None) -> Fix:
     if folder.parts[-2:] == ("torch", "lib"):
         return Fix("reinstall PyTorch, whose wheel holds this cuDNN")
     library = survey.copy.library
-    command = package_managers.conda_reinstall(folder.parent, library.name) or package_managers.system_reinstall(
-        library.resolve()
-    )
+    command = package_managers.conda_reinstall(folder.parent, library.name)
+    command = command or package_managers.system_reinstall(library.resolve())
     return Fix(summary, command) if command else Fix(f"put a whole cuDNN in {folder}, or use NVIDIA's wheel instead")
 
 
 def keep_one_wheel(survey: Survey, cuda: int | None) -> Fix:
     present = next((wheel for wheel in survey.wheels if wheels.cuda_of(wheel.name) == cuda), survey.wheels[-1])
     asked = _serving_all(requirements_on(survey))
-    wanted, cuda = (asked.requirement, asked.cuda) if asked else (present.requirement, wheels.cuda_of(present.name))
-    return Fix("keep only one", _install_cudnn(survey.python, survey.site, wanted, cuda))
+    wanted = asked.requirement if asked else present.requirement
+    wanted_cuda = asked.cuda if asked else wheels.cuda_of(present.name)
+    return Fix("keep only one", _install_cudnn(survey.python, survey.site, wanted, wanted_cuda))
 
 
 def other_cudnn(survey: Survey, summary: str, cuda: int, specifier: str, release: str) -> Fix:
@@ -67,7 +67,8 @@ def for_framework(survey: Survey, asked: CudnnRequirement, everyones: list[Cudnn
         return [install]
     present = wheels.cudnn_wheels(site) if site else []
     suits = any(wheel.name == asked.wheel.name and wheel.version in asked.wheel.specifier for wheel in present)
-    return [without_folder(survey.copy.folder, survey.copy.source), *([] if suits else [install])]
+    take_out = without_folder(survey.copy.folder, survey.copy.source)
+    return [take_out] if suits else [take_out, install]
 
 
 def first_cudnn(python: Interpreter, driver_cuda: int | None) -> Fix:
@@ -84,7 +85,9 @@ def first_cudnn(python: Interpreter, driver_cuda: int | None) -> Fix:
 
 def companion(survey: Survey, kind: str, name: str, file: Path | None, cuda: int) -> Fix:
     """For cuBLASLt or NVRTC. `file` is the damaged one, if there is any."""
-    summary, site = f"install {name}", (file and wheels.site_of(file)) or survey.site
+    summary, site = f"install {name}", survey.site
+    if file:
+        site = wheels.site_of(file) or site
     if site is None:
         command = package_managers.conda_reinstall(survey.copy.folder.parent, name)
         if command is None and file and file.is_absolute():

@@ -116,7 +116,8 @@ class Inference:
     def _evaluated(self, node: Any, given: Mapping[str, Value]) -> dict[str, Any]:
         from onnx.reference import ReferenceEvaluator
 
-        inputs, outputs = ([*map(helper.make_empty_tensor_value_info, names)] for names in (given, node.output))
+        inputs = [helper.make_empty_tensor_value_info(name) for name in given]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output]
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -136,17 +137,21 @@ def _as_scalar(value: Value) -> Value:
 def _without_symbols(kind: Any) -> Any:
     """Inference makes up names for unknown sizes, which mean nothing to the next node."""
     value = Value(kind)
-    return value.resized(value.sizes).type if value.element else kind if kind.WhichOneof("value") else None
+    if value.element:
+        return value.resized(value.sizes).type
+    return kind if kind.WhichOneof("value") else None
 
 
 def _measured(node: Any, source: Value, result: Value) -> Value:
     """The result of Shape or Size, which does not depend on the elements."""
     limits = {each.name: each.i for each in node.attribute}
-    shape = (
-        None if source.sizes is None else source.resized(source.sizes[limits.get("start") : limits.get("end")]).shape
-    )
-    constant = None
-    if shape is not None:
-        axes, numbers = ([len(shape)], shape) if node.op_type == "Shape" else ([], [prod(shape)])
-        constant = helper.make_tensor("", onnx.TensorProto.INT64, axes, numbers)
+    shape = None
+    if source.sizes is not None:
+        shape = source.resized(source.sizes[limits.get("start") : limits.get("end")]).shape
+    if shape is None:
+        constant = None
+    elif node.op_type == "Shape":
+        constant = helper.make_tensor("", onnx.TensorProto.INT64, [len(shape)], shape)
+    else:
+        constant = helper.make_tensor("", onnx.TensorProto.INT64, [], [prod(shape)])
     return result._replace(constant=constant, varies=False)

@@ -11,7 +11,7 @@ from cudnndiag.core.errors import InputError
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import listing, shorten
-from cudnndiag.models.found import Found
+from cudnndiag.models.found_layers import FoundLayers
 from cudnndiag.models.onnx_conv import Convolution, is_convolution, lacks_sizes
 from cudnndiag.models.onnx_file import graphs_in, read_model
 from cudnndiag.models.onnx_sizes import Inputs, Value
@@ -37,7 +37,7 @@ def suite_of_onnx(path: str, shapes: Mapping[str, Shape]) -> Suite:
         raise InputError(f"{path} is no valid ONNX model: {shorten(' '.join(str(error).split()), 300)}") from None
     # A function that could not be put in place hides its nodes' sizes.
     hidden = (node for function in model.functions for graph in graphs_in(function) for node in graph.node)
-    found = Found()
+    found = FoundLayers()
     for visit in [*visited, *(Visit(node, [Value()] * len(node.input), is_known=True) for node in hidden)]:
         _add(visit, found)
     suite = found.suite()
@@ -47,11 +47,15 @@ def suite_of_onnx(path: str, shapes: Mapping[str, Shape]) -> Suite:
     return suite
 
 
+def _example_size(axis: int, declared: str) -> str:
+    if declared.isdecimal():
+        return declared
+    return "224" if axis > 1 else "1"
+
+
 def _asking_for(unset: Mapping[str, str], path: str) -> InputError:
     name, sizes = next(iter(unset.items()))
-    example = ",".join(
-        size if size.isdecimal() else "224" if axis > 1 else "1" for axis, size in enumerate(sizes.split(","))
-    )
+    example = ",".join(_example_size(axis, size) for axis, size in enumerate(sizes.split(",")))
     inputs = shorten(listing(f"{name} [{sizes}]" for name, sizes in unset.items()), 600)
     return InputError(
         f"{path} leaves sizes open in {inputs}. Give them with --input-shape, or input_shapes in Python "
@@ -59,7 +63,7 @@ def _asking_for(unset: Mapping[str, str], path: str) -> InputError:
     )
 
 
-def _add(visit: Visit, found: Found) -> None:
+def _add(visit: Visit, found: FoundLayers) -> None:
     kind = shorten(str(visit.node.op_type), 60)
     has_filter = not visit.is_known and {"group", "strides"} <= {each.name for each in visit.node.attribute}
     if visit.in_doubt and (visit.fault or is_convolution(visit.node)):
@@ -80,7 +84,7 @@ def _add(visit: Visit, found: Found) -> None:
         found.notice(f"{kind} is not one of ONNX's operators, and is taken not to use cuDNN", visit.where)
 
 
-def _add_convolution(visit: Visit, found: Found) -> None:
+def _add_convolution(visit: Visit, found: FoundLayers) -> None:
     fault = Finding("invalid-node", visit.fault) if visit.fault else None
     try:
         convolution = Convolution(visit)
@@ -92,7 +96,7 @@ def _add_convolution(visit: Visit, found: Found) -> None:
         _add_fault(visit, fault, found)
 
 
-def _add_fault(visit: Visit, fault: Finding, found: Found) -> None:
+def _add_fault(visit: Visit, fault: Finding, found: FoundLayers) -> None:
     node = f"{shorten(str(visit.node.op_type), 60)} node {shorten(str(visit.where.module), 80)!r}"
     fault.message = f"the {node} is not valid ONNX: {fault.message}"
     found.fault(fault, visit.where)

@@ -48,13 +48,13 @@ class _Walk:
     def graph(self, graph: Any, outer: Scope, given: Scope) -> list[Value]:
         stored = {info.name: info.type for info in (*graph.output, *graph.value_info, *graph.input)}
         overridable = {info.name for info in graph.input if self._has_defaults}
-        scope = ChainMap(
-            {each.values.name: stored_value(each.values).resized(each.dims) for each in graph.sparse_initializer}, outer
-        )
-        scope.update(
-            {each.name: stored_value(each)._replace(varies=each.name in overridable) for each in graph.initializer}
-        )
-        scope.update({name: self._inputs.completed(value, stored.get(name)) for name, value in given.items()})
+        scope: Scope = ChainMap({}, outer)
+        for sparse in graph.sparse_initializer:
+            scope[sparse.values.name] = stored_value(sparse.values).resized(sparse.dims)
+        for tensor in graph.initializer:
+            scope[tensor.name] = stored_value(tensor)._replace(varies=tensor.name in overridable)
+        for name, value in given.items():
+            scope[name] = self._inputs.completed(value, stored.get(name))
         for node in graph.node:
             for name, value in zip(node.output, self._visit(node, scope), strict=True):
                 if name:
@@ -110,14 +110,13 @@ class _Walk:
         return [_also_from(each, condition) for each in results]
 
     def _loop(self, attributes: dict[str, Any], inputs: list[Value], scope: Scope) -> list[Value]:
-        body, trips, goes_on, carried = attributes["body"], only_element(inputs[0]), only_element(inputs[1]), inputs[2:]
+        body, carried = attributes["body"], inputs[2:]
+        trips, goes_on = only_element(inputs[0]), only_element(inputs[1])
         gathered = [computed_from(inputs)] * (len(body.output) - 1 - len(carried))
         if goes_on is False or (trips is not None and trips < 1):
             return carried + gathered
-        counter, flag = (
-            Value(helper.make_tensor_type_proto(kind, []), varies=True)
-            for kind in (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
-        )
+        counter = Value(helper.make_tensor_type_proto(onnx.TensorProto.INT64, []), varies=True)
+        flag = Value(helper.make_tensor_type_proto(onnx.TensorProto.BOOL, []), varies=True)
         state = [each._replace(constant=None, varies=True) for each in carried]
         # A size that one trip changes is unknown in the next, so this ends once no more sizes are lost.
         while True:
@@ -138,7 +137,8 @@ class _Walk:
         if len(inputs) != len(body.input):  # the first version of Scan, which has lengths and a batch axis
             self._call(body, scope, [computed_from(inputs)] * len(body.input))
             return [_UNKNOWABLE] * len(body.output)
-        state, slices, steps = [each._replace(constant=None, varies=True) for each in inputs[:-count]], [], None
+        state = [each._replace(constant=None, varies=True) for each in inputs[:-count]]
+        slices, steps = [], None
         for sequence, axis in zip(inputs[-count:], attributes.get("scan_input_axes", [0] * count), strict=False):
             if (sizes := sequence.sizes) is not None:
                 steps = sizes.pop(axis)
@@ -158,6 +158,6 @@ def _also_from(value: Value, source: Value) -> Value:
 def _after_a_trip(before: Value, after: Value) -> Value:
     """A carried value's declared sizes stand in for unknown ones, but not for ones that were seen to change."""
     merged = either(before, after)
-    return (
-        _also_from(merged, _UNKNOWABLE) if after.shape is not None and merged.shape is None and before.shape else merged
-    )
+    if after.shape is not None and merged.shape is None and before.shape:
+        return _also_from(merged, _UNKNOWABLE)
+    return merged

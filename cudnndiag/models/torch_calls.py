@@ -58,8 +58,8 @@ def _each_axis(value: Any, axes: int) -> Shape:
 def convolution(name: str, call: dict[str, Any], gradients: Gradients) -> dict[str, object]:
     x, w = call["input"], call["weight"]
     axes = w.dim() - 2
-    unbatched = x.dim() == axes + 1
-    shape = (1,) * unbatched + tuple(x.shape)
+    batched = x.unsqueeze(0) if x.dim() == axes + 1 else x
+    shape = tuple(batched.shape)
     dilation, padding = _each_axis(call.get("dilation", 1), axes), call.get("padding", 0)
     if padding == "same":
         # PyTorch copies the input with the odd element added, so cuDNN sees even padding.
@@ -69,8 +69,7 @@ def convolution(name: str, call: dict[str, Any], gradients: Gradients) -> dict[s
     dtype, transposed = type_of(x), bool(call.get("transposed", "transpose" in name))
     # If either is channels-last, PyTorch copies the other into that order.
     last = torch.channels_last if axes == 2 else torch.channels_last_3d
-    tensors = (x.unsqueeze(0) if unbatched else x, w)
-    channels_last = dtype != "f64" and any(suggest_memory_format(each) == last for each in tensors)
+    channels_last = dtype != "f64" and any(suggest_memory_format(each) == last for each in (batched, w))
     passes = {"fwd": True, "dgrad": gradients.of(x), "wgrad": gradients.wanted and w.requires_grad}
     return {
         "shape": shape,
@@ -105,8 +104,10 @@ def as_passed(call: Mapping[str, Any]) -> dict[str, Any]:
     variant = getattr(mask, "variant", None)  # of a torch.nn.attention.bias.CausalBias
     if variant and (variant.name == "UPPER_LEFT" or q.shape[-2] == k.shape[-2]):
         passed |= {"attn_mask": None, "is_causal": True}
-    for name in ("query", "key", "value") if mask is None or variant else ("query", "key", "value", "attn_mask"):
+    for name in ("query", "key", "value"):
         passed[name] = call[name].to(_autocast_type(call[name]))
+    if mask is not None and not variant:
+        passed["attn_mask"] = mask.to(_autocast_type(mask))
     return passed
 
 
@@ -158,11 +159,14 @@ def _bias(mask: Any, q: Any, k: Any) -> dict[str, object]:
     own = dense if copied else (0,) * (4 - mask.dim()) + tuple(mask.stride())
     full = (q.shape[0], stored[1], q.shape[2], k.shape[2])
     shape = tuple(wanted if size == 1 else size for size, wanted in zip(stored, full, strict=True))
-    axes = zip(stored, shape, own, dense, strict=True)
+    strides = []
+    for size, wanted, stride, usual in zip(stored, shape, own, dense, strict=True):
+        if size != wanted:
+            strides.append(0)
+        else:
+            strides.append(stride if size > 1 else usual)
     return {
         "bias-shape": shape,
-        "bias-strides": tuple(
-            0 if size != wanted else step if size > 1 else usual for size, wanted, step, usual in axes
-        ),
+        "bias-strides": tuple(strides),
         "bias-offset": 0 if copied else mask.storage_offset() * mask.element_size() % _POINTER_ALIGNMENT,
     }

@@ -22,7 +22,7 @@ from cudnndiag.core.results.evidence import Environment
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.words import shorten
 from cudnndiag.models import torch_calls, torch_choice
-from cudnndiag.models.found import Found
+from cudnndiag.models.found_layers import FoundLayers
 from cudnndiag.models.torch_state import Maker, fake_maker, real_copy, standing_in
 from cudnndiag.ops.suite import Suite
 
@@ -39,7 +39,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, root: Any, environments: Sequence[Environment], inputs_need_gradients: bool) -> None:
         super().__init__()
-        self.found = Found()
+        self.found = FoundLayers()
         self.failure: Exception | None = None
         self.failed_at_layer = False
         self._root, self._environments, self._inputs_need_gradients = root, environments, inputs_need_gradients
@@ -133,7 +133,7 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
         self._called.add(id(module))
         return line._replace(module=self._names[id(module)] or type(module).__name__), module
 
-    def conclude(self) -> Suite:
+    def suite(self) -> Suite:
         modules = [(each, Where(self._names[id(each)])) for each in self._root.modules()]
         scripted = [
             where
@@ -198,4 +198,4 @@ def suite_of_module(
         # Without values, the first failure is the more telling one.
         if not (real.failure and any(each.is_meta for each in chain(module.parameters(), module.buffers()))):
             watcher = real
-    return watcher.conclude()
+    return watcher.suite()

@@ -123,7 +123,10 @@ def _restore(container: Any, before: list[Any]) -> None:
                 container[key] = item
     elif not _same(container, before):
         container.clear()
-        (container.update if isinstance(container, set) else container.extend)(before)
+        if isinstance(container, set):
+            container.update(before)
+        else:
+            container.extend(before)
 
 
 @contextmanager

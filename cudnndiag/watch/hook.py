@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudnndiag.logs.hook_notes import Hooked, read_notes
-from cudnndiag.watch.search_path import StandIn
+from cudnndiag.watch.python_path import StandIn
 
 
 class HookSettings(NamedTuple):
@@ -24,7 +24,7 @@ def install_hook(
     shutil.copytree(
         source, folder / "_cudnndiag_hook", ignore=shutil.ignore_patterns("__pycache__"), copy_function=shutil.copyfile
     )
-    shutil.copyfile(source / "startup.py", folder / "sitecustomize.py")
+    shutil.copyfile(source / "sitecustomize.py", folder / "sitecustomize.py")
     save_in = settings.save_tensors and os.path.abspath(settings.save_tensors)
     (folder / "settings.json").write_text(json.dumps(settings._replace(save_tensors=save_in)._asdict()))
     for name, entries in stand_in._asdict().items():

@@ -57,27 +57,32 @@ def mixed_installations(libraries: Iterable[str]) -> Iterator[Finding]:
     for releases in by_major.values():
         first, *others = releases
         foreign = [
-            file
-            for file in others
-            if len({releases[first], releases[file]} - {None}) > 1 or not _belongs_in(first.parent, file)
-        ] or _copied_into_wheel(first, others)
+            file for file in others if _differ(releases[first], releases[file]) or not _belongs_in(first.parent, file)
+        ]
+        foreign = foreign or _copied_into_wheel(first, others)
         if foreign:
             names = listing(dict.fromkeys(file.name for file in foreign))
             message = f"the program loaded {names} from another cuDNN installation than {first.name}"
             yield Finding("mixed-installation", message, [str(file) for file in (first, *foreign)])
 
 
+def _differ(release: str | None, other: str | None) -> bool:
+    return release is not None and other is not None and release != other
+
+
 def _copied_into_wheel(dispatcher: Path, parts: list[Path]) -> list[Path]:
     """A wheel's files have no release in their names, but the graph library holds one inside."""
-    found = [wheel for site in dispatcher.parents[3:4] for wheel in wheels.cudnn_wheels(site)]
-    if len(found) != 1 or not dispatcher.name.startswith("libcudnn."):
+    in_a_wheel = len(dispatcher.parents) > 3 and dispatcher.parent.parent.name == "cudnn"
+    installed = wheels.cudnn_wheels(dispatcher.parents[3]) if in_a_wheel else []
+    if len(installed) != 1 or not dispatcher.name.startswith("libcudnn."):
         return []
+    (wheel,) = installed
     stamps = {part: elf.stamped_version(part) for part in parts if part.name.startswith("libcudnn_graph.")}
-    foreign = [part for part, stamp in stamps.items() if stamp and not f"{found[0].version}.".startswith(f"{stamp}.")]
-    if foreign and dispatcher.parent.parent.name == "cudnn":
-        changed = {file.name for file, _ in wheels.changed_files(found[0], False)}
-        return [part for part in foreign if part.name in changed and dispatcher.name not in changed]
-    return []
+    foreign = [part for part, stamp in stamps.items() if stamp and not f"{wheel.version}.".startswith(f"{stamp}.")]
+    if not foreign:
+        return []
+    changed = {file.name for file, _ in wheels.changed_files(wheel, thorough=False)}
+    return [part for part in foreign if part.name in changed and dispatcher.name not in changed]
 
 
 def _belongs_in(folder: Path, part: Path) -> bool:

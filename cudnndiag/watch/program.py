@@ -83,8 +83,8 @@ class Program:
         self._folder = folder
         self._signals: dict[int, bool] = {}  # whether each went to the whole process group
         # One channel where both lead to the same place, or their lines would change order.
-        shared = os.path.sameopenfile(output_to, 2)
-        for number, destination in [(1, output_to), (2, 2)][: 1 if shared else 2]:
+        destinations = [output_to] if os.path.sameopenfile(output_to, 2) else [output_to, 2]
+        for number, destination in enumerate(destinations, 1):
             ours, theirs = _channel(destination)
             self._tees.append(_Tee(ours, destination, folder / f"output.{number}"))
             ends.append(theirs)

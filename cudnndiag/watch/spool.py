@@ -54,7 +54,8 @@ class Spool:
         self._read = self._released = 0
         self._uncopied = b""
         self._ends_in_a_line = False
-        self.copied, self._end = False, b""
+        self._end = b""
+        self.copied = False
         self.copy_error: OSError | None = None
 
     @property

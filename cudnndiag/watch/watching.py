@@ -14,17 +14,17 @@ from cudnndiag.live.workers.scratch import scratch_folder, unusable, write_error
 from cudnndiag.logs.observed import Observed
 from cudnndiag.rules.programs.exits import Processes
 from cudnndiag.watch.hook import HookSettings, collect_notes, install_hook
+from cudnndiag.watch.launch_scripts import may_lose_an_exit_code, shell_code_of
 from cudnndiag.watch.left_behind import still_logging
 from cudnndiag.watch.mappings import Mappings
 from cudnndiag.watch.program import Program
-from cudnndiag.watch.scripts import may_lose_an_exit_code, shell_code_of
-from cudnndiag.watch.search_path import stand_in
+from cudnndiag.watch.python_path import stand_in
 from cudnndiag.watch.spool import Spool, note_loss
 
 _POLL_SECONDS = 0.02
 # A short program can load cuDNN and end between two ordinary looks.
 _EARLY_POLL_SECONDS, _EARLY_SECONDS = 0.001, 3
-_LOG = "cudnn"
+_LOG, _OUTPUT = "cudnn", "output"
 _HOOK = ".hook"
 
 
@@ -52,45 +52,16 @@ class Watched:
         return 128 - self.code if self.code < 0 else self.code
 
 
-def _pause(running_for: float) -> float:
-    return _EARLY_POLL_SECONDS if running_for < _EARLY_SECONDS else _POLL_SECONDS
-
-
 def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None, hook: HookSettings | None = None) -> Watched:
     watched = Watched(words, hook is not None)
     watched.observed.hooked.verifying = bool(hook and hook.verify)
-    spools: dict[str, Spool] = {}
+    shell_code = shell_code_of(words)
     with scratch_folder() as folder:
-        variables = os.environ | logging_variables(folder / _LOG, per_process=True)
-        if Path(words[0]).name.startswith("julia"):
-            variables.setdefault("JULIA_DEBUG", "CUDNN,cuDNN")  # Julia takes the log over, and prints it only so
-        shell_code = shell_code_of(words)
-        if hook and (entries := stand_in(shell_code, variables)):
-            try:
-                variables |= install_hook(folder / _HOOK, hook, entries, variables)
-            except OSError as error:
-                raise unusable(error) from None
-        elif hook:
-            watched.observed.hooked.blind["launch-script"] = ""
-
-        def discover() -> None:
-            note_loss(watched.observed, write_error(folder))
-            for file in sorted(set(locate.files_in(folder)) - spools.keys()):
-                kind, _, number = file.partition(".")
-                if kind == _LOG:
-                    watched.mappings.follow(number)
-                if kind:  # hidden files are the folder's own
-                    spools[file] = Spool(folder / file, watched.observed, copy if kind == _LOG else None)
-
-        program = Program(words, variables, folder, output_to)
+        program = Program(words, _variables(watched, folder, shell_code, hook), folder, output_to)
+        follower = _Follower(program, folder, watched, copy)
         with program.receiving_signals():
             try:
-                watched.mappings.follow(str(program.pid))
-                busy, started = False, time.monotonic()
-                while not program.finished(0 if busy else _pause(time.monotonic() - started)):
-                    watched.mappings.look()
-                    discover()
-                    busy = any([spool.advance() for spool in spools.values()])  # noqa: C419, each must advance
+                follower.follow()
             except Exception as error:  # the program runs on, whatever becomes of us
                 watched.fault = error
             watched.code = program.wait()
@@ -98,24 +69,77 @@ def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None, hook: Hoo
         note_loss(watched.observed, program.spool_error)
         watched.output_error = program.destination_error
         try:
-            if not program.was_signalled and (processes := still_logging(folder / _LOG)):
-                watched.observed.lose(
-                    f"The program left work running that uses cuDNN (process {listing(processes[:5])}), and the rest "
-                    "of its log is lost. Make the program wait for it."
-                )
-            collect_notes(folder / _HOOK, watched.observed.hooked)
-            discover()
-            deadline = time.monotonic() + program.seconds_to_read
-            # The logs first, so that the program's messages find the calls that they are about.
-            for file, spool in sorted(spools.items()):
-                kind, _, number = file.partition(".")
-                size_limit = watched.mappings.size_limits.get(number) if kind == _LOG else None
-                spool.finish(kind == _LOG, size_limit, deadline)
-                watched.copy_error = watched.copy_error or spool.copy_error
-                watched.copied |= spool.copied
-            logging = {file.partition(".")[2] for file in spools if file.startswith(_LOG)}
-            last_lines = " ".join(spool.last_line for file, spool in spools.items() if not file.startswith(_LOG))
-            watched.processes = Processes(str(program.pid), logging, may_lose_an_exit_code(shell_code), last_lines)
+            follower.finish(may_lose_an_exit_code(shell_code))
         except Exception as error:  # the program's exit code must still get through
             watched.fault = error
     return watched
+
+
+def _variables(watched: Watched, folder: Path, shell_code: str, hook: HookSettings | None) -> dict[str, str]:
+    """The program's: ours, with cuDNN's log turned on and the hook put in place."""
+    variables = os.environ | logging_variables(folder / _LOG, per_process=True)
+    if Path(watched.words[0]).name.startswith("julia"):
+        variables.setdefault("JULIA_DEBUG", "CUDNN,cuDNN")  # Julia takes the log over, and prints it only so
+    if hook is None:
+        return variables
+    entries = stand_in(shell_code, variables)
+    if entries is None:
+        watched.observed.hooked.blind["launch-script"] = ""
+        return variables
+    try:
+        return variables | install_hook(folder / _HOOK, hook, entries, variables)
+    except OSError as error:
+        raise unusable(error) from None
+
+
+class _Follower:
+    """Reads the files that appear in the folder: a log for each process that uses cuDNN, and the program's output."""
+
+    def __init__(self, program: Program, folder: Path, watched: Watched, copy: BinaryIO | None) -> None:
+        self._program, self._folder, self._watched, self._copy = program, folder, watched, copy
+        self._logs: dict[str, Spool] = {}  # by process
+        self._outputs: dict[str, Spool] = {}  # by file
+
+    def _discover(self) -> None:
+        observed = self._watched.observed
+        note_loss(observed, write_error(self._folder))
+        for file in locate.files_in(self._folder):
+            kind, _, process = file.partition(".")
+            if kind == _LOG and process not in self._logs:
+                self._watched.mappings.follow(process)
+                self._logs[process] = Spool(self._folder / file, observed, self._copy)
+            elif kind == _OUTPUT and file not in self._outputs:
+                self._outputs[file] = Spool(self._folder / file, observed)
+
+    def follow(self) -> None:
+        """Until the program ends."""
+        self._watched.mappings.follow(str(self._program.pid))
+        early_until = time.monotonic() + _EARLY_SECONDS
+        pause = _EARLY_POLL_SECONDS
+        while not self._program.finished(pause):
+            self._watched.mappings.look()
+            self._discover()
+            pause = _EARLY_POLL_SECONDS if time.monotonic() < early_until else _POLL_SECONDS
+            for spool in (*self._outputs.values(), *self._logs.values()):
+                if spool.advance():
+                    pause = 0
+
+    def finish(self, may_hide_exit_code: bool) -> None:
+        watched = self._watched
+        if not self._program.was_signalled and (processes := still_logging(self._folder / _LOG)):
+            watched.observed.lose(
+                f"The program left work running that uses cuDNN (process {listing(processes[:5])}), and the rest "
+                "of its log is lost. Make the program wait for it."
+            )
+        collect_notes(self._folder / _HOOK, watched.observed.hooked)
+        self._discover()
+        deadline = time.monotonic() + self._program.seconds_to_read
+        # The logs first, so that the program's messages find the calls that they are about.
+        for process, log in sorted(self._logs.items()):
+            log.finish(of_cudnn=True, size_limit=watched.mappings.size_limits.get(process), deadline=deadline)
+            watched.copy_error = watched.copy_error or log.copy_error
+            watched.copied |= log.copied
+        for output in self._outputs.values():
+            output.finish(deadline=deadline)
+        last_lines = " ".join(output.last_line for output in self._outputs.values())
+        watched.processes = Processes(str(self._program.pid), set(self._logs), may_hide_exit_code, last_lines)

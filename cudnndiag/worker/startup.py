@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from cudnndiag.core.cudnn.status import version_text
 from cudnndiag.core.protocol import Event, Facts, Stage, Start, StartFailure
 from cudnndiag.install.mapped import mapped_libraries
-from cudnndiag.worker.ahead import load_ahead
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.driver_probe import NoDriverError, UnusableDriverError, probe_driver
 from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import Cudnn, RefusalError
+from cudnndiag.worker.load_ahead import load_ahead
 from cudnndiag.worker.task import Machine
 
 if TYPE_CHECKING:

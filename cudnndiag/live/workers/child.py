@@ -22,7 +22,9 @@ _EXIT_SECONDS = 30
 
 def logging_variables(destination: Path, per_process: bool = False) -> dict[str, str]:
     """Every version's way to ask for the full log. cuDNN passes the destination through strftime."""
-    name = str(destination).replace("%", "%%") + (".%i" if per_process else "")
+    name = str(destination).replace("%", "%%")
+    if per_process:
+        name += ".%i"
     switches = {f"CUDNN_LOG{kind}_DBG": "1" for kind in ("INFO", "WARN", "ERR")}
     return switches | {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGDEST_DBG": name}
 

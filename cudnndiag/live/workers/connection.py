@@ -73,7 +73,7 @@ class Worker:
         loading_ahead = False
         while (event := self._receive(max(self.timeout, LEAST_START_SECONDS)))["event"] == "ahead":
             loading_ahead = event["loading"]
-        if event["event"] == "died" and loading_ahead:  # see worker/ahead.py
+        if event["event"] == "died" and loading_ahead:  # see worker/load_ahead.py
             self._settings = self._settings | {"load_ahead": False}
             self._traces.pop().unlink(missing_ok=True)
             self._retire()
@@ -137,7 +137,8 @@ class Worker:
         return False
 
     def _with_trace(self, child: Child, attempt: Measured, start: int, end: int | None, traced: bool) -> Measured:
-        damaged = attempt.get("check") and any(attempt["check"][key] for key in ("wrong", "unwritten", "nan", "strays"))
+        check = attempt.get("check", {})
+        damaged = bool(check) and any(check[key] for key in ("wrong", "unwritten", "nan", "strays"))
         if attempt["outcome"] in ("refused", "crashed", "timeout") or damaged:
             trace = child.trace_between(start, end, _MOST_TRACE_READ) if traced else ""
             attempt |= failure_in(trace, attempt)

@@ -13,7 +13,7 @@ from cudnndiag.ops.suite import Layer, Suite
 
 
 @dataclass
-class Found:
+class FoundLayers:
     """Remarks are kept by their words, so that a hundred equal blocks make one."""
 
     _places: dict[Problem, dict[Where, None]] = field(default_factory=dict)
@@ -55,4 +55,8 @@ class Found:
 
 
 def _sentences(remarks: dict[str, list[Where]]) -> list[str]:
-    return [f"{words} ({at})." if (at := where_text(places)) else f"{words}." for words, places in remarks.items()]
+    sentences = []
+    for words, places in remarks.items():
+        at = where_text(places)
+        sentences.append(f"{words} ({at})." if at else f"{words}.")
+    return sentences

@@ -26,7 +26,9 @@ class Call(NamedTuple):
         if not self.operator.backward:
             return ["fwd"]
         mask = self.arguments.get("output_mask")
-        return [name for name, wanted in zip(("dgrad", "wgrad"), mask) if wanted] if mask else ["bwd"]
+        if not mask:
+            return ["bwd"]
+        return [name for name, wanted in zip(("dgrad", "wgrad"), mask) if wanted]
 
 
 class Sites:

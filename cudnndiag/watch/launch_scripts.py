@@ -29,7 +29,10 @@ def _scripts(words: Sequence[str]) -> Iterator[str]:
     programs = [os.path.basename(word) for word in words]
     if any(map(_SHELL.fullmatch, programs)):
         yield command
-    waiting, seen = [(f"{command} Makefile" if "make" in programs else command, ".")], set[str]()
+    if "make" in programs:
+        command += " Makefile"
+    waiting = [(command, ".")]
+    seen: set[str] = set()
     while waiting and len(seen) < _MOST_SCRIPTS:
         text, folder = waiting.pop()
         for word in dict.fromkeys(_WORD.findall(text)):

@@ -7,7 +7,7 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _stand_in(name):  # type: (str) -> list[str]
-    """What a launch script would have put where our entry is. `watch/search_path.py` has worked that out."""
+    """What a launch script would have put where our entry is. `watch/python_path.py` has worked that out."""
     try:
         with open(os.path.join(FOLDER, name)) as file:
             return [entry for entry in map(os.path.abspath, file.read().splitlines()) if entry not in sys.path]
@@ -23,8 +23,12 @@ def _start():  # type: () -> None
         pass
     is_extended = os.environ.get("PYTHONPATH") != FOLDER
     stand_in = _stand_in("among_others" if is_extended else "alone")
-    sys.path[:] = [each for entry in sys.path for each in (stand_in if os.path.abspath(entry) == FOLDER else [entry])]
-    sys.path += _stand_in("as_a_last_resort") if is_extended else []
+    path = []
+    for entry in sys.path:
+        path += stand_in if os.path.abspath(entry) == FOLDER else [entry]
+    sys.path[:] = path
+    if is_extended:
+        sys.path += _stand_in("as_a_last_resort")
     # The user's own takes our place. If there is none, `site` expects the ImportError and says nothing.
     ours = sys.modules.pop("sitecustomize")
     _kept.append(ours)  # Python 2 empties a module that nothing refers to

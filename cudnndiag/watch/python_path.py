@@ -39,8 +39,11 @@ def stand_in(shell_code: str, variables: Mapping[str, str]) -> StandIn | None:
         return None
     if default := next(filter(None, defaults), None):
         # The script's current folder is Python's only if it never changes.
-        default = default if re.search(r"\b(?:cd|pushd)\b", shell_code) else _CURRENT_FOLDER.sub(".", default)
-        return None if re.search(r"[$`~]", default) else StandIn(default.split(":"), default.split(":"))
+        if not re.search(r"\b(?:cd|pushd)\b", shell_code):
+            default = _CURRENT_FOLDER.sub(".", default)
+        if re.search(r"[$`~]", default):
+            return None
+        return StandIn(alone=default.split(":"), among_others=default.split(":"))
     if entries or "PYTHONPATH+=" in shell_code:
         return StandIn(among_others=[""])
     # Whatever else extends the variable, such as a launcher in Python, may or may not leave an empty entry.

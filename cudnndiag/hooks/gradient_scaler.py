@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
+from .call_sites import Call
 from .notes import Notes
-from .sites import Call
 
 _SCALER = re.compile(r"(?i)(?:Grad|Loss)_?Scale")
 _SCALE_ATTRIBUTES = ("_scale", "cur_scale", "_loss_scale", "loss_scale")
@@ -18,10 +18,10 @@ _MOST_SEARCHES = 4
 _LEAST_SCALE = 2.0**-14
 # Steps on end that are not finite. A high scale that is still falling excuses more.
 _SUSPICIOUS, _TOO_MANY, _TOO_MANY_AT_ANY_SCALE = 10, 32, 500
-_PASSES = "backward passes"
+_PASSES = object()  # in place of an optimizer, where backward passes are counted
 
 
-class Scaling:
+class ScalerWatcher:
     """PyTorch's scaler shows each optimizer's steps. With any other, backward passes are counted in their place."""
 
     def __init__(self, torch: Any, notes: Notes) -> None:
@@ -75,8 +75,10 @@ class Scaling:
             self._notes.write("skipping", ongoing=self._is_skipping)
         # Under gradient accumulation the scale stands still for many backward passes.
         is_stuck = whose is not _PASSES and len(streak) >= _TOO_MANY and streak[-_TOO_MANY] == scale
-        most = _TOO_MANY if is_stuck or (scale is not None and scale <= 1) else _TOO_MANY_AT_ANY_SCALE
-        if not self.stalled and (len(streak) >= most or (skipped and scale is not None and scale <= _LEAST_SCALE)):
+        is_low = scale is not None and scale <= 1
+        has_run_out = skipped and scale is not None and scale <= _LEAST_SCALE
+        most = _TOO_MANY if is_stuck or is_low else _TOO_MANY_AT_ANY_SCALE
+        if not self.stalled and (len(streak) >= most or has_run_out):
             self.stalled = True
             self._notes.write("stalled", **{"site": "", **self._first}, steps=len(streak), scale=scale)
 
@@ -92,7 +94,9 @@ class Scaling:
 def _scale_of(scaler: Any) -> float | None:
     """None for a scaler that is not in use."""
     state = getattr(scaler, "__dict__", {})
-    for name in _SCALE_ATTRIBUTES if state.get("_enabled", True) else ():
+    if not state.get("_enabled", True):
+        return None
+    for name in _SCALE_ATTRIBUTES:
         with suppress(KeyError, TypeError, ValueError):
             return float(state[name])
     return None

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from cudnndiag.worker import compiler, nvrtc
 from tests.support import ENVIRONMENT, ROOT, codes, report_of, run
@@ -166,6 +167,25 @@ def test_without_the_bindings_only_the_gpu_is_out_of_reach(driver, tmp_path):
         exit_code, report = report_of(command, env=variables)
         assert (exit_code, "needs the package cuda-bindings" in str(report["findings"])) == (3, True)
     assert run(f"{CONV} --target h200", env=variables).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "implementation", "has_wheel"),
+    [
+        ("linux", "x86_64", "CPython", True),
+        ("linux", "aarch64", "CPython", True),
+        ("win32", "AMD64", "CPython", True),
+        ("darwin", "arm64", "CPython", False),
+        ("darwin", "x86_64", "CPython", False),
+        ("linux", "ppc64le", "CPython", False),
+        ("linux", "x86_64", "PyPy", False),
+    ],
+)
+def test_the_bindings_are_required_only_where_they_have_a_wheel(system, machine, implementation, has_wheel):
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    (wanted,) = (each for each in map(Requirement, project["dependencies"]) if each.name == "cuda-bindings")
+    platform = {"sys_platform": system, "platform_machine": machine, "platform_python_implementation": implementation}
+    assert wanted.marker.evaluate(platform) == has_wheel
 
 
 def only_nvrtc(monkeypatch, *libraries):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gzip
 import json
+import lzma
 import os
 import re
 import subprocess
@@ -13,11 +14,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudnndiag import InputError, diagnose_log
+from cudnndiag.logs import scanner
 from cudnndiag.logs.input import limits
-from tests.support import COMMAND, ENVIRONMENT, run
+from cudnndiag.logs.lines.splitter import Line, LineSplitter
+from cudnndiag.logs.stream import read_text
+from cudnndiag.logs.trace import known_calls
+from cudnndiag.logs.trace.tidying import as_clean_log
+from cudnndiag.ops.registry import readers
+from tests.support import COMMAND, DATA, ENVIRONMENT, run
 from tests.support.wrappings import (
     WRAPPINGS,
     docker,
+    hard_wrapped,
     interleaved,
     json_lines,
     notebook,
@@ -66,6 +74,100 @@ def test_ranks_that_write_in_turn():
     first, second = (SAMPLES[f"pytorch-dump-{name}.txt"].splitlines() for name in ("backward-data", "backward-filter"))
     mixed = "".join(f"[rank0]: {a}\n[rank1]: {b}\n" for a, b in zip(first, [*second, ""], strict=True))
     assert [case.conv.x[0] for case in diagnose_log(text=mixed).convolutions] == [48, 7]
+
+
+def test_each_line_gets_its_writer_rank_and_level():
+    text = interleaved(
+        {
+            "{clock} alpha: [rank0]: ": "one\ni! a: type=int; val=1;\ntwo words\nE0102 10:11:12.123456 42 a.cc:8] lost",
+            "{clock} beta: [rank1]: ": "and\nso on\nand so forth\nagain\nto the end\n",
+        }
+    )
+    lines = LineSplitter().split(text.decode() + "bare\n")
+    first, second = (), ("beta", "rank1")
+    assert lines[:3] == [Line("one", first, 0), Line("and", second, 1), Line("i! a: type=int; val=1;", first)]
+    assert lines[6] == Line("lost", first, 0, error_level="E0102 10:11:12.123456 42 a.cc:8] ")
+    assert lines[-1] == Line("bare", second, rank=None)
+
+
+@pytest.mark.parametrize("form", ["plain", "kubernetes", "host", "syslog", "docker"])
+@pytest.mark.parametrize("line", ["E0102 10:11:12.123456  4242 a.cc:8] no slot", "2025-01-02 10:00:00,123 ERROR lost"])
+def test_the_level_of_an_error_counts_behind_any_prefix(tmp_path, form, line):
+    healthy = WRAPPINGS[form](SAMPLES["cudnn7-api-log-healthy.txt"])
+    assert diagnosed(tmp_path, healthy + WRAPPINGS[form](line + "\n")).verdict == "undetermined"
+    assert diagnosed(tmp_path, healthy + f"{line}\n".encode() + healthy).verdict == "undetermined"
+
+
+@pytest.mark.parametrize(
+    ("name", "inner", "outer"),
+    [
+        ("version-tensorflow-runtime-older.txt", hard_wrapped(100), prefixed("{time} ")),
+        ("wrapper-markdown-quote-fence-output-shape.txt", WRAPPINGS["cloud lines"], WRAPPINGS["kubernetes"]),
+        ("pytorch-dump-3d.txt", prefixed("[rank1]: "), WRAPPINGS["kubernetes with partial lines"]),
+        ("pytorch-dump-3d.txt", WRAPPINGS["host"], WRAPPINGS["python string"]),
+    ],
+)
+def test_one_form_inside_another(tmp_path, name, inner, outer):
+    assert essence(diagnosed(tmp_path, outer(inner(SAMPLES[name]).decode()))) == clean_essence(name)
+
+
+def autotuning_log():
+    return lzma.decompress((DATA / "slow/autotuned-lengths.log.xz").read_bytes()).decode()
+
+
+def test_other_engines_of_a_graph_read_as_if_parsed_whole(monkeypatch):
+    text = autotuning_log()
+    quick = read_text(text, readers=readers())
+    monkeypatch.setattr(known_calls, "_MOST_REMEMBERED", 0)
+    assert quick == read_text(text, readers=readers())
+
+
+STAMPS = {
+    "github": lambda n, line: f"2025-03-01T{9 + n // 20000:02}:00:{n // 400 % 60:02}.{n:07}Z {line}",
+    "trimmed": lambda n, line: f"[09:00:{n // 400 % 60:02}] {line}".rstrip(),
+    "kubernetes": lambda n, line: f"2025-03-01T09:00:00.{n * 10 + 1}Z stderr F {line}",
+}
+
+
+@pytest.mark.parametrize("stamp", STAMPS)
+@pytest.mark.parametrize("extra", ["", "Segmentation fault (core dumped)", "RuntimeError: CUDNN_STATUS_BAD_PARAM"])
+def test_timestamps_change_nothing(monkeypatch, stamp, extra):
+    parts = re.split(r"(?m)^(?=[IWE]! CuDNN)", autotuning_log())[1:501]
+    text = "".join([*parts[:300], extra + "\n", *parts[300:]])
+    stamped = "".join(STAMPS[stamp](n, line) + "\n" for n, line in enumerate(text.splitlines()))
+    expected = read_text(text, readers=readers()).entries
+    stripped = []
+
+    def noting(block, prefix):
+        stripped.append(as_clean_log(block, prefix))
+        return stripped[-1]
+
+    monkeypatch.setattr(scanner, "as_clean_log", noting)
+    assert read_text(stamped, readers=readers()).entries == expected
+    assert any(stripped)
+    assert (diagnose_log(text=stamped).verdict == "ok") == (not extra)
+
+
+def own_prefix(text):
+    splitter = LineSplitter()
+    splitter.split(text)
+    return splitter.follow(text.partition("\n")[0])
+
+
+RECORD = "I! CuDNN (v8907) function cudnnCreate() called:\ni! a\n\n"
+
+
+@pytest.mark.parametrize("foreign", ["Killed", "Aborted! ", "09:00:02 Killed", "09:00:02 illegal instruction"])
+def test_any_other_line_stops_the_short_cut(foreign):
+    lines = prefixed("{clock} ")(RECORD * 70).decode()
+    assert as_clean_log(lines, own_prefix(lines)) == RECORD * 70
+    assert as_clean_log(f"{lines}{foreign}\n{lines}", own_prefix(lines)) is None
+
+
+def test_another_writer_stops_the_short_cut():
+    lines = prefixed("rank0: ")(RECORD * 3).decode()
+    assert as_clean_log(lines, own_prefix(lines)) == RECORD * 3
+    assert as_clean_log(lines + "rank1: i! a\n", own_prefix(lines)) is None
 
 
 def test_a_healthy_log_cut_anywhere_invents_no_failure():
@@ -171,8 +273,8 @@ def test_a_message_survives_the_edge_of_a_block(tmp_path, monkeypatch, form):
     name, filler = "pytorch-dump-channels-last.txt", "step 1 loss 0.5\n"
     step = len(WRAPPINGS[form](filler * 2)) - len(WRAPPINGS[form](filler))
     monkeypatch.setattr("cudnndiag.logs.input.source.CHUNK", 1 << 12)
-    for limit in ("_BATCH", "_MOST_HELD"):
-        monkeypatch.setattr(f"cudnndiag.logs.lines.scanner.{limit}", 20_000)
+    for limit in ("_BLOCK", "_MOST_HELD"):
+        monkeypatch.setattr(f"cudnndiag.logs.scanner.{limit}", 20_000)
     for lines_before_edge in range(0, 4000 // step, 400 // step):
         text = filler * (20_480 // step - lines_before_edge) + SAMPLES[name] + filler * (45_000 // step)
         assert essence(diagnosed(tmp_path, WRAPPINGS[form](text))) == clean_essence(name), lines_before_edge

@@ -157,6 +157,10 @@ def test_torchruns_summary():
     assert places(text) == [at(rank=1)]
 
 
+def test_a_traceback_that_is_printed_again_with_its_rank_has_one_place():
+    assert places(traceback() + prefixed("[rank1]: ", traceback())) == [at(rank=1)]
+
+
 def test_a_logged_failure_gets_its_messages_place_and_keeps_it_in_a_replay(monkeypatch):
     log = log_text("workspace-too-small")
     text = log + prefixed(

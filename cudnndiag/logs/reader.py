@@ -20,7 +20,7 @@ class Arguments(NamedTuple):
 
     described: Described
     api: str
-    id: int | None = None
+    id: int | None = None  # a reader gives only a legacy algorithm; `KnownCalls` adds an engine and its knobs
     knobs: Knobs = ()
     remark: str | None = None  # what the subject cannot hold
     null: str | None = None  # an argument that was a null pointer
@@ -42,6 +42,10 @@ class Reader:
     # A pattern for what follows "function cudnn" in the records that it wants to see even when they do not fail.
     # Every record that it matches costs time. Those of the graph API's graphs, plans and executions are always read.
     wanted = ""
+    # Words in the reasons of cuDNN's tracebacks. They tell whether a call failed where its status is not logged.
+    harmless_reasons: tuple[str, ...] = ()  # in the last reason of a call that went on to succeed
+    final_reasons: tuple[str, ...] = ()  # in the last reason of an execution that gave up
+    probe_reasons: tuple[str, ...] = ()  # in any reason, where cuDNN only tried a descriptor of its own
 
     def formats(self) -> tuple[PasteFormat, ...]:
         """It imports them, since compiling their patterns takes a while and cuDNN's own log needs none."""

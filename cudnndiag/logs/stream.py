@@ -8,25 +8,23 @@ from cudnndiag.core.results.report import Progress, no_progress
 from cudnndiag.core.words import listing, plural
 from cudnndiag.logs.input.json_text import Document
 from cudnndiag.logs.input.source import SourceTexts, sources
-from cudnndiag.logs.lines.scanner import Piece, Scanner
 from cudnndiag.logs.lines.sieve import Sieve
 from cudnndiag.logs.observed import Observed
-from cudnndiag.logs.pastes import PasteReader, alarms
 from cudnndiag.logs.reader import Reader
 from cudnndiag.logs.reader import readers as registered
-from cudnndiag.logs.trace.log_reader import LogReader
+from cudnndiag.logs.scanner import Scanner
+from cudnndiag.logs.writers import Writers
 
 
 class Stream:
     """One file or pipe. Several may be open on the same `observed` at once."""
 
     def __init__(self, observed: Observed, label: str, *, readers: Sequence[Reader] | None = None) -> None:
-        self._operations = readers or registered()
-        self._observed, self._label = observed, label
-        self._document, self._scanner = Document(label, observed.lose), Scanner(label, observed.lose)
+        self._observed = observed
+        self._document = Document(label, observed.lose)
         self._sieve = Sieve(self._note_repeats)
-        # Containers number their processes alike, so each writer is followed on its own.
-        self._readers: dict[int, tuple[LogReader, PasteReader]] = {}
+        self._writers = Writers(observed, label, readers or registered())
+        self._scanner = Scanner(self._writers)
 
     def feed(self, text: str) -> None:
         for part in self._document.feed(text):
@@ -36,35 +34,16 @@ class Stream:
         for part in self._document.finish():
             self._scan(self._sieve.feed(part))
         self._scan(self._sieve.finish())
-        self._take(self._scanner.finish())
-        for log, pastes in self._readers.values():
-            log.finish()
-            pastes.finish()
-
-    def _note_repeats(self) -> None:
-        self._observed.notices[
-            "A message that was repeated very often was not read each time, so its count is too low."
-        ] = None
+        self._scanner.finish()
+        self._writers.finish()
 
     def _scan(self, texts: Iterable[str]) -> None:
         for text in texts:
-            self._take(self._scanner.feed(text))
+            self._scanner.feed(text)
 
-    def _take(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            if piece.logged_as_error:
-                alarms.read(piece.logged_as_error, self._observed)
-            if piece.dropped:
-                self._observed.dropped += piece.dropped
-                self._observed.lose(f"Some records of {self._label} could not be read.")
-            if piece.writer not in self._readers:
-                self._readers[piece.writer] = (
-                    LogReader(self._observed, self._operations),
-                    PasteReader(self._observed, self._scanner.ranks, self._operations),
-                )
-            log, pastes = self._readers[piece.writer]
-            log.read(piece.records)
-            pastes.read(piece.other)
+    def _note_repeats(self) -> None:
+        notice = "A message that was repeated very often was not read each time, so its count is too low."
+        self._observed.notices[notice] = None
 
 
 def read_text(text: str, *, readers: Sequence[Reader] | None = None) -> Observed:
@@ -74,11 +53,6 @@ def read_text(text: str, *, readers: Sequence[Reader] | None = None) -> Observed
         stream.feed(text[start : start + (1 << 18)])
     stream.finish()
     return _recognised(observed, "the text")
-
-
-def _keep_freed_memory() -> None:
-    """Once glibc has freed a large block, it stops giving each batch's memory back and faulting it in again."""
-    bytes(1 << 22)
 
 
 def read_paths(
@@ -97,7 +71,6 @@ def _read_paths(
     paths: Sequence[str], observed: Observed, progress: Progress, readers: Sequence[Reader] | None
 ) -> Observed:
     found = sources(paths)
-    _keep_freed_memory()
     sizes = [source.size for source in found]
     total = None if None in sizes else sum(filter(None, sizes))
     done, is_cut_short = 0, False
@@ -108,24 +81,24 @@ def _read_paths(
                 raise wrong_kind(source.path, kind, "a log")
             observed.notices[f"{source.path} is {kind.what}, so it was not read."] = None
             continue
-        reader, has_text = SourceTexts(source), False
-        for label, chunks in reader.texts():
+        texts, has_text = SourceTexts(source), False
+        for label, chunks in texts.each():
             stream, has_text = Stream(observed, label, readers=readers), True
             try:
                 for text in chunks:
                     stream.feed(text)
-                    progress(f"reading {label}", done + reader.position, total)
+                    progress(f"reading {label}", done + texts.position, total)
             except KeyboardInterrupt:
                 stream.finish()  # it holds the last messages back
                 raise
             stream.finish()
         done += size or 0
         # A process that logged nothing leaves an empty file, which must not spoil the others.
-        refusals = reader.skipped or (reader.empty if len(found) == 1 else [])
-        if source.named and refusals and not has_text and not reader.cut_short:
+        refusals = texts.skipped or (texts.empty if len(found) == 1 else [])
+        if source.named and refusals and not has_text and not texts.cut_short:
             raise InputError(refusals[0])
-        skipped += reader.skipped
-        for sentence in reader.cut_short:
+        skipped += texts.skipped
+        for sentence in texts.cut_short:
             observed.lose(sentence)
             is_cut_short = True
     if skipped:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from cudnndiag.logs.lines.signs import has_sign
 _DOCUMENT = re.compile(r'\s*(?:\[\s*\{\s*"|\[\s*"|\{\s*\n\s*"|\{\s*"(?:cells|metadata|nbformat|events|entries)")')
 _NOTEBOOK = re.compile(r'"cell_type": ?"')
 _SOURCE = re.compile(r'^( {1,12})"source": \[\n(?:\1 [^\n]*(?:\n|\Z))*', re.MULTILINE)
+_BRACED_LINE = re.compile(r"\n(\{.*)")
 _SPACE = re.compile(r"\s*")
 _ENOUGH_TO_TELL = 64
 _SLICE = 1 << 18
@@ -18,6 +20,7 @@ _TEXT_FIELDS = ("log", "message", "textPayload", "msg", "MESSAGE", "@message", "
 _WRITER_FIELD = re.compile(
     r"(?i)@?_?(?:stream|log_?stream(?:_?name)?|(?:pod|container|host|node|instance|task)_?(?:name|id)?|rank|pid)"
 )
+_WRITER_OF_REMARKS = ("remarks",)
 _ERROR_FIELD = re.compile(r"(?i)err|exc|stack|trace")
 _TIME_FIELDS = ("timestamp", "@timestamp", "time")
 _MOST_NESTING = 6
@@ -157,45 +160,52 @@ def _remarks(entry: dict[str, Any], message: str) -> Iterator[str]:
             yield value
 
 
-class Entries:
-    """A log with one JSON object a line."""
+class JsonLines:
+    """A log with one JSON object, an entry, on each line."""
 
     def __init__(self) -> None:
         self._keeps_line_ends = False  # then a message without one is the first part of a line
-        self._writer: Hashable = None
+        self._first_names: tuple[Hashable, ...] | None = None
+        self._writer: tuple[Hashable, ...] = ()  # of the latest entry; the first writer goes without its names
 
-    def shares(self, text: str) -> dict[Hashable, str] | None:
-        """Each writer's text. None if no line is an entry."""
-        if "{" not in text or not (text.startswith("{") or "\n{" in text):
-            return None
+    def by_writer(self, text: str) -> dict[tuple[Hashable, ...], str]:
+        """Nothing until an entry has come. From then on a line that is none goes with the entry before it."""
+        if self._first_names is None and not any(map(is_entry, _BRACED_LINE.findall("\n" + text))):
+            return {}
         lines = text.removesuffix("\n").split("\n")
-        entries = [_entry_in(line) for line in lines]
-        messages = [_message_of(entry) if entry else None for entry in entries]
-        if all(message is None for message in messages):
-            return None
-        self._keeps_line_ends |= any(str(entry.get("log")).endswith("\n") for entry in entries if entry)
-        shares: dict[Hashable, list[str]] = {}
+        entries = [_object_in(line) for line in lines]
+        self._keeps_line_ends |= any(str(entry.get("log")).endswith("\n") for entry in entries)
+        parts: dict[tuple[Hashable, ...], list[str]] = defaultdict(list)
         remarks: dict[str, None] = {}
-        for line, entry, message in zip(lines, entries, messages, strict=True):
-            if entry is None or message is None:
-                shares.setdefault(self._writer, []).append(line + "\n")
+        for line, entry in zip(lines, entries, strict=True):
+            message = _message_of(entry)
+            if message is None:
+                parts[self._writer].append(line + "\n")
                 continue
-            self._writer = tuple(value for name, value in _fields(entry) if _WRITER_FIELD.fullmatch(name))
+            names = tuple(value for name, value in _fields(entry) if _WRITER_FIELD.fullmatch(name))
+            if self._first_names is None:
+                self._first_names = names
+            self._writer = () if names == self._first_names else (names,)
             may_be_a_part = "log" in entry and (self._keeps_line_ends or len(message) > _DOCKER_PART)
-            shares.setdefault(self._writer, []).append(message if may_be_a_part else _ended(message))
+            parts[self._writer].append(message if may_be_a_part else _ended(message))
             remarks.update(dict.fromkeys(_remarks(entry, message)))
         if remarks:
-            shares["remarks"] = list(map(_ended, remarks))
-        return {writer: _encodable("".join(parts)) for writer, parts in shares.items()}
+            parts[_WRITER_OF_REMARKS] = list(map(_ended, remarks))
+        return {writer: _encodable("".join(own)) for writer, own in parts.items()}
 
 
-def _entry_in(line: str) -> dict[str, Any] | None:
+def is_entry(line: str) -> bool:
+    return line.startswith("{") and _message_of(_object_in(line)) is not None
+
+
+def _object_in(line: str) -> dict[str, Any]:
+    """Empty where the line is none, or is the frontend's graph."""
     if not line.startswith("{") or '"context"' in line[:40]:
-        return None
+        return {}
     try:
         entry: dict[str, Any] = json.loads(line.rstrip(", "), strict=False)
     except (ValueError, RecursionError):
-        return None
+        return {}
     return entry
 
 
@@ -204,15 +214,9 @@ def _encodable(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "replace").decode()
 
 
-def unescaped(text: str) -> str:
-    """With each string whose line ends are written as escapes spread over its lines again."""
-    if "\\" not in text or "\\n" not in text:
-        return text
-    return "\n".join(map(_unescaped_line, text.split("\n")))
-
-
-def _unescaped_line(line: str) -> str:
-    if "\\n" not in line or _NOT_A_STRING.search(line):
+def unescaped(line: str) -> str:
+    """A string whose line ends are written as escapes, spread over its lines again."""
+    if _NOT_A_STRING.search(line):
         return line
     if literal := _LITERAL.fullmatch(line):
         line = (f"{literal[1]}\n" if literal[1] else "") + literal[3]

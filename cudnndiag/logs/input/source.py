@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from cudnndiag.core.errors import InputError
 from cudnndiag.logs.input.archives import READ_ERRORS, Member, cause_of, holds_packed_data, members
 
-CHUNK = 1 << 18
+CHUNK = 1 << 17
 _FINDER_ATTRIBUTES = b"\0\5\x16\7"  # macOS packs such a file beside each real one
 _BYTE_ORDER_MARK = "\ufeff\ufffd"  # as it is decoded from UTF-8, and from UTF-16
 _CONTROL = bytes([*range(1, 7), *range(14, 26), *range(28, 32)])
@@ -89,10 +89,11 @@ class SourceTexts:
     def position(self) -> int:
         return self._file.tell() if self._file and not self._file.closed and self._file.seekable() else 0
 
-    def texts(self) -> Iterator[tuple[str, Iterator[str]]]:
+    def each(self) -> Iterator[tuple[str, Iterator[str]]]:
         """Each text's label and chunks. The chunks must be used up before the next text is asked for."""
         path, label = self._source.path, self._source.label
-        if obstacle := self._source.obstacle or (path == "-" and sys.stdin is None and "it is closed"):
+        obstacle = "it is closed" if path == "-" and sys.stdin is None else self._source.obstacle
+        if obstacle:
             self.skipped.append(f"{label} cannot be read: {obstacle}.")
             return
         with ExitStack() as cleanup:
@@ -112,11 +113,15 @@ class SourceTexts:
 
     def _chunks(self, member: Member) -> Iterator[str]:
         decode = Decoder()
+
+        def decoded(piece: bytes) -> str:
+            if holds_packed_data(piece):
+                self.cut_short.append(f"{member.label} has compressed data amid its text, which was not read.")
+            return decode(piece)
+
         try:
-            for position, piece in enumerate(chain([member.head], iter(lambda: member.rest.read1(CHUNK), b""))):
-                if holds_packed_data(piece):
-                    self.cut_short.append(f"{member.label} has compressed data amid its text, which was not read.")
-                yield decode(piece) if position else decode(piece).lstrip(_BYTE_ORDER_MARK)
+            yield decoded(member.head).lstrip(_BYTE_ORDER_MARK)
+            yield from map(decoded, iter(partial(member.rest.read1, CHUNK), b""))
         except READ_ERRORS as error:
             self.cut_short.append(
                 f"{member.label} could not be read to its end ({cause_of(error)}); the part before that was used."

@@ -1,1 +1,1 @@
-"""Text to lines without the marks that terminals, launchers and loggers put on them."""
+"""Text to lines, each with its writer, rank and level, and without what terminals and loggers put on it."""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from cudnndiag.logs.lines.signs import has_nan, has_telling_sign, numbers_matter
 
 _UNSIFTED = 1 << 17  # the start of every text
-_PIECE = 1 << 13
-_BEFORE, _AFTER = 3, 2  # pieces around a telling one, which hold its traceback and the rest of its message
+_PASSAGE = 1 << 13
+_BEFORE, _AFTER = 3, 2  # passages around a telling one, which hold its traceback and the rest of its message
 _LONGEST_HELD = 1 << 20  # without the end of a line
 _OF_RECORDS = ("CuDNN (v", "CUDNN_BACKEND_", ": type=")
 _ALIKE, _SAME = 3, 200  # how often a line is read: one whose numbers mean nothing, and any other
@@ -40,17 +40,17 @@ class Sieve:
             yield text
             return
         text, start, kept = self._rest + text, 0, []
-        while end := _end_of_piece(text, start):
-            piece, start = text[start:end], end
-            if self._tells(piece):
-                kept += [*self._recent, piece]
+        while end := _end_of_passage(text, start):
+            passage, start = text[start:end], end
+            if self._tells(passage):
+                kept += [*self._recent, passage]
                 self._recent.clear()
                 self._to_pass = _AFTER
             elif self._to_pass:
-                kept.append(piece)
+                kept.append(passage)
                 self._to_pass -= 1
             else:
-                self._recent.append(piece)
+                self._recent.append(passage)
         self._rest = text[start:]
         if kept:
             yield "".join(kept)
@@ -62,12 +62,12 @@ class Sieve:
         if held:
             yield held
 
-    def _tells(self, piece: str) -> bool:
-        if any(sign in piece for sign in _OF_RECORDS):
+    def _tells(self, passage: str) -> bool:
+        if any(sign in passage for sign in _OF_RECORDS):
             return True
         if self._remembered > _MOST_REMEMBERED:
             self._ordinary, self._seen, self._remembered = set(), Counter(), 0
-        data = piece.encode(errors="replace")
+        data = passage.encode(errors="replace")
         shapes = data.translate(_LINE_ENDS, b"0123456789").split(b"\n")
         if self._ordinary.issuperset(shapes):
             return False
@@ -94,7 +94,8 @@ class Sieve:
         return self._count(line) <= _SAME
 
     def _count(self, line: bytes) -> int:
-        self._remembered += 0 if line in self._seen else len(line)
+        if line not in self._seen:
+            self._remembered += len(line)
         self._seen[line] += 1
         return self._seen[line]
 
@@ -103,10 +104,10 @@ class Sieve:
         self._remembered += sum(map(len, shapes))
 
 
-def _end_of_piece(text: str, start: int) -> int:
-    """0 where the text holds no further whole piece."""
-    least = start + _PIECE
-    end = text.find("\n", least, least + _PIECE)
+def _end_of_passage(text: str, start: int) -> int:
+    """0 where the text holds no further whole passage."""
+    least = start + _PASSAGE
+    end = text.find("\n", least, least + _PASSAGE)
     if end < 0:
         end = min((found for mark in "\r\n" if (found := text.find(mark, least)) >= 0), default=-1)
     return end + 1

@@ -29,11 +29,13 @@ _WELL_BEYOND = 8  # a line that is longer than all others by this much was not w
 _Break = tuple[str, str]  # a line, and the next one
 
 
-def unwrapped(lines: list[str], has_prefix: Callable[[str], object]) -> list[str]:
-    """A line that has a prefix continues no other."""
+def unwrapped(lines: list[str], has_prefix: Callable[[str], object]) -> dict[int, str]:
+    """Each whole line, by the row in which it starts. A line that has a prefix continues no other."""
+    if all(line.endswith(" ") for line in lines if line):
+        lines = [line[:-1] for line in lines]
     widths, margin = _possible_widths(lines), _margin(lines)
     if not widths and not margin:
-        return lines
+        return dict(enumerate(lines))
     breaks = {pair for pair in set(pairwise(lines)) if _may_be_a_wrap(*pair, has_prefix)}
     column = _column(breaks, widths)
     ragged = {pair for pair in breaks if margin and _word_did_not_fit(*pair, margin)}
@@ -49,7 +51,7 @@ def unwrapped(lines: list[str], has_prefix: Callable[[str], object]) -> list[str
     has_evidence = _kinds(ragged) >= 2 and _breaks_a_sentence(ragged)
     if margin and (has_evidence or any(_IN_A_RECORD.match(line) for line, _ in ragged)):
         return _joined(lines, ragged, lambda line, following: _glue_at_space(line, following, margin))
-    return lines
+    return dict(enumerate(lines))
 
 
 def _possible_widths(lines: list[str]) -> list[int]:
@@ -108,7 +110,8 @@ def _word_did_not_fit(line: str, following: str, width: int) -> bool:
     if is_outlier and (len(line) > width + 3 * _WELL_BEYOND or _STARTS_A_SENTENCE.match(following)):
         return False
     # Some programs count the space after the word too.
-    return len(line) + 1 + len(following.lstrip().partition(" ")[0]) >= width + (not line.endswith(" "))
+    with_word = len(line) + 1 + len(following.lstrip().partition(" ")[0])
+    return with_word >= width if line.endswith(" ") else with_word > width
 
 
 def _is_between_words(line: str, following: str) -> bool:
@@ -129,11 +132,13 @@ def _glue_at_space(line: str, following: str, margin: int) -> str:
     return "" if is_split_word or is_hyphenated or line.endswith(" ") else " "
 
 
-def _joined(lines: list[str], breaks: set[_Break], glue_of: Callable[[str, str], str | None]) -> list[str]:
-    joined = [[lines[0]]]
-    for pair in pairwise(lines):
-        if pair in breaks and (glue := glue_of(*pair)) is not None:
-            joined[-1] += glue, pair[1]
+def _joined(lines: list[str], breaks: set[_Break], glue_of: Callable[[str, str], str | None]) -> dict[int, str]:
+    parts = [lines[0]]
+    by_row = {0: parts}
+    for row, (line, following) in enumerate(pairwise(lines), 1):
+        glue = glue_of(line, following) if (line, following) in breaks else None
+        if glue is None:
+            parts = by_row[row] = [following]
         else:
-            joined.append([pair[1]])
-    return ["".join(parts) for parts in joined]
+            parts += glue, following
+    return {row: "".join(parts) for row, parts in by_row.items()}

@@ -29,16 +29,21 @@ def statuses_in(text: str) -> list[tuple[str, Span]]:
     """Failing statuses, by name or number, except where the text only compares with one."""
     found = []
     for match in _STATUS.finditer(text):
-        status = match[1] or status_name(int(match[2]))
-        # A sub-code may be newer than our table. A name that was cut short is no status.
-        known = status in STATUS_NAMES or (
-            is_kind(status, *_FAMILIES) and not any(name.startswith(status) for name in STATUS_NAMES)
-        )
-        if not known and is_kind(status, *_FAMILIES):
-            status, known = PREFIX + next(each for each in _FAMILIES if is_kind(status, each))[:-1], True
-        if known and status != SUCCESS:
+        status = _known_status(match[1] or status_name(int(match[2])))
+        if status and status != SUCCESS:
             found.append((status, match.span()))
     return found
+
+
+def _known_status(name: str) -> str | None:
+    if name in STATUS_NAMES:
+        return name
+    family = next((each for each in _FAMILIES if is_kind(name, each)), None)
+    if family is None:
+        return None
+    # A sub-code may be newer than our table. Of one that was cut short only the family is certain.
+    is_cut_short = any(known.startswith(name) for known in STATUS_NAMES)
+    return PREFIX + family.removesuffix("_") if is_cut_short else name
 
 
 def first_status(text: str) -> str | None:

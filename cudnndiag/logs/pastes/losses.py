@@ -1,7 +1,7 @@
 """A loss or a gradient that a program printed as NaN or infinite."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from cudnndiag.core.results.where import with_short_paths
@@ -52,22 +52,23 @@ def read(text: str, observed: Observed) -> None:
         return
     lowered = text.lower()
     shown = text if len(text) == len(lowered) else lowered
-    observed.nan_loss = _first_result(_losses(lowered), lowered, shown)
+    with_nan = has_nan(lowered)
+    observed.nan_loss = _first_result(_losses(lowered, with_nan), lowered, shown)
     # Only a gradient scaler gets over a NaN, by skipping that step, so the last norm decides.
-    if (observed.nan_gradient or has_nan(lowered)) and (last := list(_GRADIENT.finditer(lowered))[-1:]):
-        observed.nan_gradient = None if last[0]["finite"] else _first_result(iter(last), lowered, shown)
+    norms = list(_GRADIENT.finditer(lowered)) if observed.nan_gradient or with_nan else []
+    if norms:
+        observed.nan_gradient = None if norms[-1]["finite"] else _first_result(norms[-1:], lowered, shown)
 
 
-def _losses(lowered: str) -> Iterator[re.Match[str]]:
+def _losses(lowered: str, with_nan: bool) -> Iterator[re.Match[str]]:
     yield from _LOSS.finditer(lowered)
-    if has_nan(lowered):
+    if with_nan:
         for pattern in (_STATED, _LIKE_A_LOSS, _NAMED_AFTERWARDS):
             yield from pattern.finditer(lowered)
-    if has_nan(lowered) or " inf " in lowered:
-        rows = islice(_ROW.finditer(lowered), _MOST_LOOKS)
-        yield from (
-            row for row in rows if row["of"] or _HEADING_WITH_A_LOSS.match(_heading_above(row.start(), lowered))
-        )
+    if with_nan or " inf " in lowered:
+        for row in islice(_ROW.finditer(lowered), _MOST_LOOKS):
+            if row["of"] or _HEADING_WITH_A_LOSS.match(_heading_above(row.start(), lowered)):
+                yield row
 
 
 def _heading_above(position: int, lowered: str) -> str:
@@ -75,7 +76,7 @@ def _heading_above(position: int, lowered: str) -> str:
     return next(filter(_NO_ROW.search, reversed(above)), "")
 
 
-def _first_result(matches: Iterator[re.Match[str]], lowered: str, shown: str) -> str | None:
+def _first_result(matches: Iterable[re.Match[str]], lowered: str, shown: str) -> str | None:
     for match in matches:
         earliest = max(match.start() - _REACH, 0)
         start = lowered.rfind("\n", earliest, match.start()) + 1 or earliest

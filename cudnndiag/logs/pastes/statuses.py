@@ -25,12 +25,10 @@ def read(text: str, observed: Observed, readers: Sequence[Reader]) -> Iterator[S
         excerpt = around(text, span, 0, 1000).partition("\n")[0]
         line = around(text, (span[0], span[0]), 1000, 0).rpartition("\n")[2] + excerpt
         before, after = around(text, span, _LONGEST_TRACEBACK, 0), around(text, span, 0, 600)
-        call, frame = _CALL.search(line) or _CALL_BELOW.search(after), next(iter(frames(line)), None)
-        described = Described(subject_near(Mention(call and call[1], line, before, after), readers))
-        name, reason = call and call[1], frame and frame.reason
-        last = (
-            status,
-            span[1],
-            report_failure(observed, described, status, excerpt, call=name, reason=reason, span=span),
-        )
+        named = _CALL.search(line) or _CALL_BELOW.search(after)
+        call = named[1] if named else None
+        reason = next((frame.reason for frame in frames(line)), None)
+        described = Described(subject_near(Mention(call, line, before, after), readers))
+        failure = report_failure(observed, described, status, excerpt, call=call, reason=reason, span=span)
+        last = status, span[1], failure
         yield span

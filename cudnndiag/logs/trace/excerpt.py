@@ -23,7 +23,8 @@ def failure_in(trace: str, attempt: Measured) -> Measured:
             "trace": _shown(complaints[:1]),
         }
     found: Measured = {}
-    if cause := innermost((complaints and complaints[-1].frames) or frames(said)):
+    logged = complaints[-1].frames if complaints else []
+    if cause := innermost(logged or frames(said)):
         found["reason"] = cause.reason
     elif "CUDNN_STATUS_SUCCESS" in said and call:
         found["reason"] = None

@@ -1,4 +1,4 @@
-"""Finds the JSON in which cuDNN "draws" a whole graph. It follows the graph's text, as a record of its own."""
+"""Finds the JSON in which cuDNN logs a whole graph. It follows the graph's text, as a record of its own."""
 
 import re
 
@@ -15,26 +15,26 @@ class NotYetError(Exception):
     """The thread's next record is in text that has not come yet."""
 
 
-class Drawings:
+class GraphJsonFinder:
     def __init__(self) -> None:
         self._by_graph: dict[int, str] = {}
 
-    def earlier(self, record: Record) -> str | None:
-        """The drawing from when the record's graph was built. A plan, or a call that failed early, has no other."""
-        return self._by_graph.get(_fingerprint(record))
+    def earlier(self, record: Record) -> str:
+        """The JSON from when the record's graph was built. A plan, or a call that failed early, has no other."""
+        return self._by_graph.get(_fingerprint(record), "")
 
-    def of(self, record: Record, text: str, position: int, more_comes: bool) -> str | None:
+    def of(self, record: Record, text: str, position: int, more_comes: bool) -> str:
         """For the record at that position. Raises `NotYetError`."""
         builds = "descriptor: type=CUDNN_BACKEND_OPERATIONGRAPH" in record.text[:200]
         following = _following(record, text, position, more_comes) if builds or record.is_execution else None
         if following is None or following.function != f"{record.function}GraphVisualize":
             return self.earlier(record)
-        drawing = following.text.rpartition("! Time: ")[0]
+        graph_json = following.text.rpartition("! Time: ")[0]
         if builds:
             if len(self._by_graph) >= _MOST_REMEMBERED:
                 del self._by_graph[next(iter(self._by_graph))]
-            self._by_graph[_fingerprint(record)] = drawing
-        return drawing
+            self._by_graph[_fingerprint(record)] = graph_json
+        return graph_json
 
 
 def _following(record: Record, text: str, position: int, more_comes: bool) -> Record | None:

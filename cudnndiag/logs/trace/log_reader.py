@@ -7,73 +7,53 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import partial
 
 from cudnndiag.core.cudnn.reasons import commonest, innermost, unloaded_library
 from cudnndiag.core.cudnn.status import SUCCESS, is_kind
-from cudnndiag.core.results.evidence import ENGINE_SEARCH, Attempt
+from cudnndiag.core.results.evidence import ENGINE_SEARCH, Attempt, Outcome
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import shorten
-from cudnndiag.logs.numbers import numbers
-from cudnndiag.logs.observed import Described, Entry, Execution, Failure, Observed, Recovery
-from cudnndiag.logs.reader import Arguments, Reader, arguments_of, subject_of_call
+from cudnndiag.logs.observed import Described, Entry, Failure, Observed, Recovery
+from cudnndiag.logs.reader import Arguments, Reader, subject_of_call
 from cudnndiag.logs.reader import readers as registered
 from cudnndiag.logs.trace import tracebacks
-from cudnndiag.logs.trace.graph_json import Drawings, NotYetError
-from cudnndiag.logs.trace.other_engines import OtherEngines
+from cudnndiag.logs.trace.graph_json import GraphJsonFinder, NotYetError
+from cudnndiag.logs.trace.known_calls import KnownCalls, LoggedCall, note_device
 from cudnndiag.logs.trace.planning import Search, builds_plan, follow
 from cudnndiag.logs.trace.records import HEADER, UNKNOWN_CALL, Record, logged_status, record_at
 
-# All that differs between two executions of one plan, but for the low bits that give a pointer's alignment.
-_VARYING = re.compile(r"0x[0-9a-f]+(?=[0-9a-f]{2};)")
 _WHOLE_END = re.compile(r"Process=\d+; Thread=[^\n]*\Z")
 _CUT_SHORT = "A record of cuDNN's log is cut short, so the text does not show how that call ended."
 _LOOK_BACK = 1 << 21
-_DEVICE, _SEARCHED_FOR_DEVICE = re.compile(r"; GPU=(\d{1,4}); Handle=0x"), 1 << 16
+_DEVICE = re.compile(r"; GPU=(\d{1,4}); Handle=0x")
+_SEARCHED_FOR_DEVICE = 1 << 16
 _MOST_REMEMBERED = 4096
 _MOST_TRACE = 8000
-_MOST_MISALIGNED = 8
-_MOST_WAYS = 1024
 # The descriptors of a search for an engine, which do not all repeat the graph that they are about.
 _OF_A_SEARCH = re.compile(r"descriptor: type=CUDNN_BACKEND_(?:ENGINE|EXECUTION_PLAN|KNOB)")
 
 
 def _wanted(readers: Sequence[Reader]) -> re.Pattern[str]:
     """The start of every record that matters. Its one group is a successful execution's status."""
-    of_the_graph_api = (
-        r"(BackendExecute\(\) called:\ni! +status: type=\w+; val=CUDNN_STATUS_SUCCESS)|BackendExecute\("
-        r"|(?:BackendFinalize|Create)\(\) called:\n(?:i! +compute_capability"
-        r"|i! +(?:status: type=\w+; val=CUDNN_STATUS_(?!SUCCESS)"
-        r"|descriptor: type=CUDNN_BACKEND_(?:OPERATION_CONV|OPERATIONGRAPH|EXECUTION_PLAN)))"
-    )
-    calls = "|".join([of_the_graph_api, r"GetErrorString|\(", *filter(None, (each.wanted for each in readers))])
+    calls = [
+        r"(BackendExecute\(\) called:\ni! +status: type=\w+; val=CUDNN_STATUS_SUCCESS)|BackendExecute\(",
+        r"(?:BackendFinalize|Create)\(\) called:\ni! +(?:compute_capability"
+        r"|status: type=\w+; val=CUDNN_STATUS_(?!SUCCESS)"
+        r"|descriptor: type=CUDNN_BACKEND_(?:OPERATIONGRAPH|EXECUTION_PLAN))",
+        r"GetErrorString|\(",
+        *(reader.wanted for reader in readers if reader.wanted),
+    ]
+    # Most records of a log are of the graph API's other calls, so those are turned away first.
     return re.compile(
         r"CuDNN \(v(?:(?<=[WE]! CuDNN \(v)|[78]\d{3}\) function cudnnBackendExecuteInternal"
-        rf"|[\d ]{{4,16}}\) function cudnn(?:{calls}))"
+        rf"|[0-9 ]{{4,16}}\) function cudnn(?!Backend(?!Execute|Finalize))(?:{'|'.join(calls)}))"
     )
-
-
-class _Repeated(Execution):
-    """It is counted for every execution, and hashing all of its subject each time would cost more than reading it."""
-
-    @cached_property
-    def _hash(self) -> int:
-        return super().__hash__()
-
-    def __hash__(self) -> int:
-        return self._hash
-
-
-class _Call(NamedTuple):
-    arguments: Arguments
-    entry: Entry | None
-    execution: Execution
 
 
 @dataclass
 class _Thread:
-    call: _Call | None = None  # its latest call about a whole operation
+    call: LoggedCall | None = None  # its latest call about a whole operation
     record: Record | None = None  # of that call, until it is taken back
     text: str = ""  # of that record
     earlier_success: int = -1  # of that operation, in case this call turns out to have failed
@@ -89,10 +69,9 @@ class LogReader:
         self._earlier: deque[str] = deque()
         self._executing: Entry | None = None
         self._ruined: set[str | None] = set()
-        self._known: dict[str, _Call | None] = {}
-        self._by_drawing: set[str] = set()  # keys of records whose text does not say all
-        self._drawings, self._engines = Drawings(), OtherEngines()
-        self._waiting = ""  # from a record whose drawing has not come yet
+        self._calls = KnownCalls(observed, self._readers)
+        self._graph_json = GraphJsonFinder()
+        self._waiting = ""  # from a record whose graph's JSON has not come yet
         self._threads: dict[tuple[str, str] | None, _Thread] = defaultdict(_Thread)
 
     def read(self, records: str) -> None:
@@ -121,8 +100,8 @@ class LogReader:
                     observed.lose(_CUT_SHORT)
                 if len(self._threads) > _MOST_REMEMBERED:
                     self._settle_all()
-                record.find_drawing = partial(
-                    self._drawings.of, text=records, position=match.start(), more_comes=more_comes
+                record.find_graph_json = partial(
+                    self._graph_json.of, text=records, position=match.start(), more_comes=more_comes
                 )
                 try:
                     self._follow(record, self._threads[record.owner], records, match.start())
@@ -130,7 +109,7 @@ class LogReader:
                     records, self._waiting = records[: match.start() - 3], records[match.start() - 3 :]
                     break
                 finally:
-                    record.find_drawing = None  # or a thread's latest record would keep its whole batch alive
+                    record.find_graph_json = None  # or a thread's latest record would keep its whole batch alive
         self._earlier.append(records)
         while sum(map(len, self._earlier)) - len(self._earlier[0]) > _LOOK_BACK:
             self._earlier.popleft()
@@ -156,7 +135,7 @@ class LogReader:
         if record.function == "cudnnGetErrorString":
             self._asked_about(thread, logged_status(record.fields.get("status", "")))
         elif (returned := record.returned) == SUCCESS:
-            self._note_device(record)
+            note_device(record, self._observed)
         elif record.level != "I" or returned:
             context = tracebacks.context_of(record, text, position - 3)
             if context.arguments is None and self._earlier and self._observed.has_arguments:
@@ -170,64 +149,11 @@ class LogReader:
     def _asked_about(self, thread: _Thread, status: str | None) -> None:
         """A program asks for a status's name when it has met that status."""
         failure = thread.unsettled
-        if (
-            failure
-            and status
-            and not (failure.described.subject.has_sizes and failure.described.subject.has_alternatives)
-            and failure.described.subject.pass_ is None
-            and "Backend" not in (failure.attempt.call or "")
-        ):
+        if failure is None or status is None or "Backend" in (failure.attempt.call or ""):
+            return
+        subject = failure.described.subject
+        if subject.pass_ is None and not (subject.has_sizes and subject.has_alternatives):
             failure.searching = False
-
-    def _parsed(self, record: Record) -> _Call | None:
-        key = of_text = _without_pointers(record.text)
-        if key in self._by_drawing:
-            key += record.drawing() or ""
-        if key not in self._known:
-            if len(self._known) >= _MOST_REMEMBERED:
-                self._known.clear()
-                self._by_drawing.clear()
-            if alike := self._engines.arguments(of_text):
-                self._known[key] = self._entered(alike[0], record.version, alike[1])
-                return self._known[key]
-            self._note_device(record)
-            arguments = arguments_of(record, self._readers)
-            if record.drawing_was_read and key == of_text:
-                self._by_drawing.add(key)
-                key += record.drawing() or ""
-            call = self._known[key] = arguments and self._entered(arguments, record.version)
-            if call and call.entry:
-                self._engines.remember(record, of_text, call.arguments, call.entry)
-        return self._known[key]
-
-    def _entered(self, arguments: Arguments, version: str | None, entry: Entry | None = None) -> _Call:
-        described = arguments.described
-        entry = entry or (None if arguments.is_part else self._observed.entry(described))
-        if entry and arguments.remark:
-            entry.remarks[arguments.remark] = None
-        execution: Execution = _Repeated(
-            described.subject,
-            arguments.api,
-            arguments.id,
-            arguments.knobs,
-            version,
-            described.as_logged,
-            described.assumed,
-        )
-        if entry and len(entry.misaligned) < _MOST_MISALIGNED:
-            entry.misaligned |= dict.fromkeys(arguments.misaligned, described)
-        if entry and len(entry.executions) >= _MOST_WAYS:  # as where a scalar changes with every step
-            execution = next((each for each in entry.executions if each.id == execution.id), execution)
-        return _Call(arguments, entry, execution)
-
-    def _note_device(self, record: Record) -> None:
-        environment, fields = self._observed.environment, record.fields
-        self._observed.note_version(record.version)
-        capability = numbers([fields.get(f"compute_capability_{part}") for part in ("major", "minor")]) or (0, 0)
-        environment.sm = environment.sm or (numbers(fields.get("deviceVer")) or (0,))[0] // 10 or None
-        environment.sm = environment.sm or 10 * capability[0] + capability[-1] or None
-        environment.gpu = environment.gpu or fields.get("deviceName", "").strip('"')[:100] or None
-        environment.memory_total = environment.memory_total or (numbers(fields.get("totalGlobalMem")) or (None,))[0]
 
     def _call(self, record: Record, thread: _Thread) -> None:
         observed = self._observed
@@ -236,7 +162,7 @@ class LogReader:
             if thread.call.entry:
                 thread.call.entry.confirmed = True
             return  # only where the outer call showed no descriptors, as early versions of 8 do, does it count
-        call = self._parsed(record)
+        call = self._calls.call_in(record)
         if call and call.arguments.mark is not None:
             if len(observed.marks) < _MOST_REMEMBERED:
                 observed.marks.add(call.arguments.mark)
@@ -244,7 +170,7 @@ class LogReader:
         thread.record, thread.text, thread.call = record, record.text, call
         if record.is_execution or internal:
             self._executing = call.entry if call else None
-            observed.last_execution[record.owner and record.owner[0]] = observed.moment
+            observed.last_execution[record.process] = observed.moment
         if call is None or call.entry is None:
             return
         observed.latest, entry = call.execution, call.entry
@@ -267,47 +193,31 @@ class LogReader:
         if thread.unsettled and thread.unsettled.attempt.call == call and not thread.unsettled.attempt.reason:
             thread.unsettled = None
         self._settle(thread)
-        if tracebacks.recovered(record, context) and call != ENGINE_SEARCH:
+        if tracebacks.recovered(record, context, self._readers) and call != ENGINE_SEARCH:
             self._recovered(record, context)
             return
-        subject = self._subject_of(context.arguments, call, thread)
+        failed = self._failed_call(context.arguments, call, thread)
         if context.arguments and thread.record and context.arguments.text == thread.record.text:
             self._take_back(thread)
-        process = record.owner and record.owner[0]
+        process = record.process
         if process in self._ruined:
             self._observed.notices["Later failures of a process whose kernel had faulted are left out."] = None
             return
-        crashed = is_kind(status, "EXECUTION_FAILED")
-        if crashed and record.level != "I":
+        if is_kind(status, "EXECUTION_FAILED") and record.level != "I":
             self._ruined.add(process)
-        cause = commonest(record.text) if call == ENGINE_SEARCH and record.frames else innermost(record.frames)
-        # A search's own status says nothing, and a part that did not load hides behind a general one.
-        telling = cause if cause and (call == ENGINE_SEARCH or "SUBLIBRARY" in cause.status) else None
-        shown = telling.status if telling else status
-        attempt = Attempt(
-            subject.arguments.api if subject else "graph" if "Backend" in call else "legacy",
-            "crashed" if crashed else "refused",
-            subject.arguments.id if subject else None,
-            record.version,
-            None if shown == SUCCESS else shown,
-            None if call == UNKNOWN_CALL else call,
-            cause and cause.reason,
-            knobs=subject.arguments.knobs if subject else (),
-            trace="\n\n".join(shorten(each.text, _MOST_TRACE) for each in (context.arguments, record) if each),
-            logged=True,
-        )
-        described = subject.arguments.described if subject else Described(subject_of_call(call, self._readers))
-        thread.unsettled = Failure(described, attempt, tracebacks.may_be_a_search(record, status), process=process)
-        thread.unsettled.moment = self._observed.moment
+        described = failed.arguments.described if failed else Described(subject_of_call(call, self._readers))
+        attempt = _failed_attempt(record, context, failed.arguments if failed else None)
+        searching = tracebacks.may_be_a_search(record, status, self._readers)
+        thread.unsettled = Failure(described, attempt, searching, moment=self._observed.moment, process=process)
 
-    def _subject_of(self, arguments: Record | None, call: str, thread: _Thread) -> _Call | None:
+    def _failed_call(self, arguments: Record | None, call: str, thread: _Thread) -> LoggedCall | None:
         if arguments is None:
             return thread.call if call in (ENGINE_SEARCH, "cudnnBackendFinalize") else None
         if thread.call and arguments.text == thread.text:
             return thread.call
-        arguments.find_drawing = self._drawings.earlier
+        arguments.find_graph_json = self._graph_json.earlier
         of_a_search = call == "cudnnBackendFinalize" and _OF_A_SEARCH.search(arguments.text, 0, 200)
-        return self._parsed(arguments) or (thread.call if of_a_search else None)
+        return self._calls.call_in(arguments) or (thread.call if of_a_search else None)
 
     def _take_back(self, thread: _Thread) -> None:
         """The thread's latest call was counted as a success, and was none."""
@@ -341,11 +251,26 @@ class LogReader:
             observed.entry(Described(subject))
 
 
-def _without_pointers(text: str) -> str:
-    """And without its time. The graph API's pointers follow kilobytes of descriptors, which need no search."""
-    end = max(text.rfind("! Time: "), 0) or len(text)
-    start = max(text.rfind(" variantPack: ", 0, end), 0)
-    return text[:start] + _VARYING.sub("", text[start:end])
+def _failed_attempt(record: Record, context: tracebacks.Context, arguments: Arguments | None) -> Attempt:
+    call, status = tracebacks.call_of(record), tracebacks.status_of(record, context)
+    outcome: Outcome = "crashed" if is_kind(status, "EXECUTION_FAILED") else "refused"
+    cause = commonest(record.text) if call == ENGINE_SEARCH and record.frames else innermost(record.frames)
+    # A search's own status says nothing, and a part that did not load hides behind a general one.
+    if cause and (call == ENGINE_SEARCH or "SUBLIBRARY" in cause.status):
+        status = cause.status
+    arguments = arguments or Arguments(Described(), "graph" if "Backend" in call else "legacy")
+    return Attempt(
+        arguments.api,
+        outcome,
+        arguments.id,
+        record.version,
+        None if status == SUCCESS else status,
+        None if call == UNKNOWN_CALL else call,
+        cause.reason if cause else None,
+        knobs=arguments.knobs,
+        trace="\n\n".join(shorten(each.text, _MOST_TRACE) for each in (context.arguments, record) if each),
+        logged=True,
+    )
 
 
 def _builds(record: Record) -> bool:

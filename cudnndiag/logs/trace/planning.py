@@ -61,7 +61,7 @@ def builds_plan(record: Record) -> bool:
 
 def follow(search: Search | None, by_process: dict[str, Planning], record: Record, way: Way) -> Search | None:
     """Takes in a thread's next record about an operation, and gives the search that the thread is then in."""
-    process = record.owner[0] if record.owner else ""
+    process = record.process or ""
     planning = by_process.get(process)
     if planning is None:
         if len(by_process) >= _MOST_PROCESSES:
@@ -79,7 +79,8 @@ def follow(search: Search | None, by_process: dict[str, Planning], record: Recor
         planning.searches += 1
     search.advance(record.time)
     planning.tuned |= finds
-    planning.plans += is_plan
+    if is_plan:
+        planning.plans += 1
     search.offered_last = is_plan and not planning.ran and len(planning.offered) < _MOST_WAYS
     if search.offered_last:
         planning.offered.append(way)

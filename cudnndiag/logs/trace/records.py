@@ -17,6 +17,8 @@ _OWNER = re.compile(r"Process=(\d+); Thread=(\d+)")
 _FIELD = re.compile(
     r"^(?:[iwe]!)? *([\w=\[\]]*): (?:type=([\w ]+)(?:: *$|; \w+=(.*);)|location=\w+; addr=(\w+);)", re.MULTILINE
 )
+_OF_AN_ENGINE = re.compile(rf" (engine_id|{KNOB_PREFIX}\w*): type=[\w ]+; \w+=(.*);")
+_KNOB_NOT_SET = -1
 _EXECUTION = re.compile(
     r"cudnn(?:BackendExecute|(?!Get|Set|Find)\w*(?:Forward|Backward)\w*|CTCLoss\w*|FusedOpsExecute"
     r"|(?:Reduce|Op|Add|Scale|Transform)Tensor(?:Ex)?)"
@@ -36,16 +38,20 @@ class Record:
         self.text = text.strip()
         self.level, self.function = header[1] or "I", header[3]
         self.version = _version(header[2])
-        self.find_drawing: Callable[[Record], str | None] | None = None  # set by whoever has the records around it
-        self.drawing_was_read = False
+        self.find_graph_json: Callable[[Record], str] | None = None  # set by whoever has the records around it
+        self.graph_json_was_read = False
         self.is_execution = _is_execution(self.function)
         match = _OWNER.match(self.text, max(self.text.rfind("Process="), 0))
         self.owner = (match[1], match[2]) if match else None  # its process and thread; None if it was cut short
 
-    def drawing(self) -> str | None:
-        """The text with the JSON of this record's graph. Finding it costs time, so it is asked for only at need."""
-        self.drawing_was_read = True
-        return self.find_drawing(self) if self.find_drawing else None
+    def graph_json(self) -> str:
+        """The text with the JSON of this record's graph, if any. Finding it costs time, so ask only at need."""
+        self.graph_json_was_read = True
+        return self.find_graph_json(self) if self.find_graph_json else ""
+
+    @property
+    def process(self) -> str | None:
+        return self.owner[0] if self.owner else None
 
     @property
     def time(self) -> str:
@@ -100,8 +106,10 @@ def logged_status(value: str) -> str | None:
 def record_at(text: str, start: int) -> Record | None:
     """The record whose line starts there, in a clean text."""
     header = HEADER.match(text, start)
-    end = text.find("! CuDNN (v", header.end()) if header else -1
-    return header and Record(header, text[start : end - 1] if end > 0 else text[start:])
+    if header is None:
+        return None
+    end = text.find("! CuDNN (v", header.end())
+    return Record(header, text[start : end - 1] if end > 0 else text[start:])
 
 
 def records_in(text: str) -> Iterator[Record]:
@@ -110,14 +118,13 @@ def records_in(text: str) -> Iterator[Record]:
             yield record
 
 
-def knobs_of(record: Record) -> Knobs:
-    return chosen_knobs(record.fields)
-
-
-def chosen_knobs(fields: dict[str, str]) -> Knobs:
-    chosen = [(knob_number(name), number_in(value)) for name, value in fields.items() if name.startswith(KNOB_PREFIX)]
-    return tuple(
-        (knob_name(knob), value)
-        for knob, value in sorted((knob, value) for knob, value in chosen if knob is not None and value is not None)
-        if value != -1  # not set
-    )
+def engine_in(lines: str) -> tuple[int | None, Knobs]:
+    """Its number and the knobs that are set, from the lines of a record that start with `engine_id`."""
+    fields = dict(reversed(_OF_AN_ENGINE.findall(lines)))
+    number = number_in(fields.pop("engine_id", None))
+    chosen = []
+    for name, text in fields.items():
+        knob, value = knob_number(name), number_in(text)
+        if knob is not None and value is not None and value != _KNOB_NOT_SET:
+            chosen.append((knob, value))
+    return number, tuple((knob_name(knob), value) for knob, value in sorted(chosen))

@@ -1,17 +1,19 @@
 """Finds the call that a traceback belongs to, and tells whether that call failed. The record's letter does not."""
 
 import re
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from cudnndiag.core.cudnn.status import SUCCESS, is_kind
 from cudnndiag.core.results.evidence import ENGINE_SEARCH
+from cudnndiag.logs.reader import Reader
 from cudnndiag.logs.trace.records import Record, record_at
 
 _MOST_CANDIDATES = 200
-# Seen in calls that went on to succeed.
-_HARMLESS = re.compile(r"canRunSemiPersist|Desc->isNHWC\(\)|HEUR_MODE_B does not support|get[XYW]Descriptor\(conv")
-# The frame that a legacy execution ends with when it gives up.
-_GAVE_UP = re.compile(r"make_convolution_plan|validateVariantPack|plan\.execute|workSpaceSizeInBytes")
+# As `Reader` has them, for any operation.
+_HARMLESS_REASONS = ("HEUR_MODE_B does not support",)
+_FINAL_REASONS = ("validateVariantPack", "plan.execute", "workSpaceSizeInBytes")
 
 
 class Context(NamedTuple):
@@ -60,28 +62,35 @@ def status_of(record: Record, context: Context) -> str:
     return context.returned or (statuses[-1] if statuses else SUCCESS)
 
 
-def recovered(record: Record, context: Context) -> bool:
+def recovered(record: Record, context: Context, readers: Sequence[Reader]) -> bool:
     status = status_of(record, context)
     if record.level == "E" and not record.frames and not context.returned:
         return False  # cut off before its first line
     if context.returned or status == SUCCESS:
         return status == SUCCESS
     reasons = [frame.reason for frame in record.frames if frame.status != SUCCESS]
-    if "Destroy" in record.function or _HARMLESS.search(reasons[-1]):
+    harmless = chain(_HARMLESS_REASONS, *(reader.harmless_reasons for reader in readers))
+    if "Destroy" in record.function or any(words in reasons[-1] for words in harmless):
         return True
     if any("getHeurFunc" in reason for reason in reasons) and is_kind(status, "NOT_INITIALIZED"):
         return True
-    if _GAVE_UP.search(reasons[-1]):
+    if _gives_up(reasons[-1], readers):
         return False
-    internal = any("Descriptor(conv" in reason for reason in reasons)
-    return is_kind(status, "NOT_SUPPORTED") and (context.reached_engine or internal)
+    probes = [words for reader in readers for words in reader.probe_reasons]
+    is_a_probe = any(words in reason for words in probes for reason in reasons)
+    return is_kind(status, "NOT_SUPPORTED") and (context.reached_engine or is_a_probe)
 
 
-def may_be_a_search(record: Record, status: str | None) -> bool:
+def may_be_a_search(record: Record, status: str | None, readers: Sequence[Reader]) -> bool:
     """Whether a healthy program logs the same on its way to an engine."""
     if call_of(record) == ENGINE_SEARCH:
         return True
     if "Algorithm" in record.function:
         return not is_kind(status, "BAD_PARAM", "EXECUTION_FAILED")
-    gave_up = record.is_execution and any(_GAVE_UP.search(frame.reason) for frame in record.frames[-1:])
+    gave_up = record.is_execution and any(_gives_up(frame.reason, readers) for frame in record.frames[-1:])
     return is_kind(status, "NOT_SUPPORTED") and not gave_up
+
+
+def _gives_up(reason: str, readers: Sequence[Reader]) -> bool:
+    final = chain(_FINAL_REASONS, *(reader.final_reasons for reader in readers))
+    return any(words in reason for words in final)

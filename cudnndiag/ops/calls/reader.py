@@ -15,6 +15,7 @@ class CallReader(Reader):
         r"|DivisiveNormalization|SpatialTf(?:Sampler|GridGenerator))(?:Forward|Backward)"
         r"|CTCLoss|ReduceTensor|OpTensor|FusedOpsExecute"
     )
+    harmless_reasons = ("canRunSemiPersist",)
 
     def formats(self) -> tuple[PasteFormat, ...]:
         from cudnndiag.ops.calls.pastes import read_julia, read_tensorflow

@@ -11,7 +11,7 @@ from cudnndiag.ops.conv.conv import Conv, Fragment
 _FRAGMENT_FIELDS = [field.name for field in fields(Fragment)]
 
 
-class Seen(NamedTuple):
+class GivenTensor(NamedTuple):
     """A tensor as a text gives it."""
 
     shape: Shape | None = None
@@ -20,7 +20,7 @@ class Seen(NamedTuple):
     layout: str | None = None
 
 
-def _memory(name: str, tensor: Seen, prefer: str) -> dict[str, Any]:
+def _memory(name: str, tensor: GivenTensor, prefer: str) -> dict[str, Any]:
     layout, strides = tensor.layout, None
     if tensor.shape and tensor.strides and len(tensor.shape) == len(tensor.strides) >= 3:
         layout, strides = classify_strides(tensor.shape, tensor.strides, prefer)
@@ -28,7 +28,7 @@ def _memory(name: str, tensor: Seen, prefer: str) -> dict[str, Any]:
     return {name: tensor.shape, f"{prefix}dtype": tensor.dtype, f"{prefix}layout": layout, f"{name}_strides": strides}
 
 
-def _evident_layout(*tensors: Seen) -> str:
+def _evident_layout(*tensors: GivenTensor) -> str:
     """For tensors whose strides fit both layouts: that of the first one that leaves no doubt."""
     for tensor in tensors:
         layouts = {_memory("x", tensor, prefer)["layout"] for prefer in ("nchw", "nhwc")}
@@ -37,9 +37,9 @@ def _evident_layout(*tensors: Seen) -> str:
     return "nchw"
 
 
-def assemble(x: Seen, w: Seen, y: Seen | None = None, /, **settings: Any) -> Described:
+def assemble(x: GivenTensor, w: GivenTensor, y: GivenTensor | None = None, /, **settings: Any) -> Described:
     """`settings` are fields of `Conv`; None means not given."""
-    y = y or Seen()
+    y = y or GivenTensor()
     prefer = _evident_layout(x, w, y)
     given = settings | _memory("x", x, prefer) | _memory("w", w, prefer) | _memory("y", y, prefer)
     given = {name: value for name, value in given.items() if value is not None}

@@ -8,7 +8,13 @@ from cudnndiag.ops.conv.records import pass_in, read_arguments
 
 
 class ConvReader(Reader):
-    wanted = r"Convolution|(?:Get|Find)Convolution(?:Forward|Backward|[2N]dForward)|AddTensor"
+    wanted = (
+        r"Convolution|(?:Get|Find)Convolution(?:Forward|Backward|[2N]dForward)|AddTensor"
+        r"|BackendFinalize\(\) called:\ni! +descriptor: type=CUDNN_BACKEND_OPERATION_CONV"
+    )
+    harmless_reasons = ("Desc->isNHWC()", "getXDescriptor(conv", "getYDescriptor(conv", "getWDescriptor(conv")
+    final_reasons = ("make_convolution_plan",)
+    probe_reasons = ("Descriptor(conv",)
 
     def formats(self) -> tuple[PasteFormat, ...]:
         from cudnndiag.ops.conv.pastes import frontend, julia, no_algorithm, pytorch, tensorflow, xla

@@ -5,14 +5,13 @@ from typing import Any
 
 from cudnndiag.core.cudnn.engine_names import ALGORITHMS
 from cudnndiag.core.dtypes import dtype_named
-from cudnndiag.core.subjects import Knobs
 from cudnndiag.core.tensor import Shape
 from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.numbers import enum_name, number_in, numbers, real_in
 from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Arguments
-from cudnndiag.logs.trace.records import UNKNOWN_CALL, Record, Section, knobs_of
-from cudnndiag.ops.conv.assemble import Seen, assemble
+from cudnndiag.logs.trace.records import UNKNOWN_CALL, Record, Section
+from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import USUAL_ALIGNMENT, Conv, Fragment
 from cudnndiag.ops.conv.fusions import is_plain_fusion
 from cudnndiag.ops.conv.names import MATH_TYPES, MODES
@@ -44,7 +43,7 @@ def _ours(value: str | None, names: dict[str, str]) -> str | None:
     return next((ours for ours, theirs in names.items() if theirs == enum_name(value)), None)
 
 
-def _tensor(fields: dict[str, str]) -> Seen:
+def _tensor(fields: dict[str, str]) -> GivenTensor:
     shape = _signed(fields.get("dimA") or fields.get("filterDimA"))
     strides = numbers(fields.get("strideA"))
     if shape is None and "h" in fields:
@@ -53,7 +52,7 @@ def _tensor(fields: dict[str, str]) -> Seen:
     layout = {"CUDNN_TENSOR_NCHW": "nchw", "CUDNN_TENSOR_NHWC": "nhwc"}.get(enum_name(fields.get("format")))
     dtype = dtype_named(enum_name(fields.get("dataType") or fields.get("type")))
     # Half a descriptor, from a record that was cut short, must not pass for a packed tensor.
-    return Seen(shape, dtype if strides or layout else None, strides, layout)
+    return GivenTensor(shape, dtype if strides or layout else None, strides, layout)
 
 
 def _settings(fields: dict[str, str]) -> dict[str, Any]:
@@ -110,12 +109,12 @@ def _lone_descriptor(record: Record) -> Arguments | None:
     api = "graph" if "Backend" in record.function else "legacy"
     kind = record.function if api == "legacy" else next((each.type for each in record.sections if each.type), "")
     if re.match("cudnnSetConvolution|CUDNN_BACKEND_CONVOLUTION", kind):
-        return Arguments(assemble(Seen(), Seen(), **_settings(record.fields)), api)
+        return Arguments(assemble(GivenTensor(), GivenTensor(), **_settings(record.fields)), api)
     tensor = _tensor(record.fields)
     if kind.startswith("cudnnSetFilter"):
         return Arguments(Described(Fragment(w=tensor.shape, dtype=tensor.dtype)), api)
     if re.match("cudnnSetTensor[4N]d|CUDNN_BACKEND_TENSOR", kind):
-        return Arguments(assemble(tensor, Seen()), api)
+        return Arguments(assemble(tensor, GivenTensor()), api)
     return None
 
 
@@ -128,22 +127,23 @@ def _legacy(record: Record) -> Arguments:
     }
     # Names vary from call to call (xDesc, srcDesc, diffDesc), but the order does not.
     tensors = [_tensor(each.fields) for each in of_type["Tensor"] if each.name not in ("zDesc", "biasDesc")]
-    first, second, *_ = *tensors, Seen(), Seen()
+    first, second, *_ = *tensors, GivenTensor(), GivenTensor()
     internal = record.function == "cudnnBackendExecuteInternal"
     x, y = (second, first) if pass_ == "dgrad" and not internal else (first, second)
     if record.function == UNKNOWN_CALL:  # with the record's start cut off, the order tells nothing
         named = {each.name.removeprefix("d"): _tensor(each.fields) for each in of_type["Tensor"]}
-        x, y = (named["xDesc"], named["yDesc"]) if {"xDesc", "yDesc"} <= named.keys() else (Seen(), Seen())
+        x, y = (
+            (named["xDesc"], named["yDesc"]) if {"xDesc", "yDesc"} <= named.keys() else (GivenTensor(), GivenTensor())
+        )
     settings = _settings(of_type["Convolution"][0].fields) if of_type["Convolution"] else {}
     activation, remark = None, None
     if of_type["Activation"]:
         mode = enum_name(of_type["Activation"][0].fields.get("mode")).removeprefix("CUDNN_ACTIVATION_")
         activation, remark = (mode.lower(), None) if mode in ("RELU", "IDENTITY") else (None, _fused_with([mode]))
-    number = number_in(fields.get("engine_id" if internal else "algo"))
-    api, workspace = "graph" if internal else "legacy", number_in(fields.get("workSpaceSizeInBytes"))
+    workspace = number_in(fields.get("workSpaceSizeInBytes"))
     described = assemble(
         x,
-        _tensor(of_type["Filter"][0].fields) if of_type["Filter"] else Seen(),
+        _tensor(of_type["Filter"][0].fields) if of_type["Filter"] else GivenTensor(),
         y,
         **settings,
         pass_=pass_,
@@ -156,24 +156,16 @@ def _legacy(record: Record) -> Arguments:
     )
     pointers = ("handle", "xData", "wData", "yData", "dxData", "dwData", "dyData")
     null = next((name for name in pointers if fields.get(name) == "NULL_PTR"), None) if record.is_execution else None
-    return _pinned(described, api, number, knobs_of(record), remark)._replace(null=null)
+    api, algorithm = ("graph", None) if internal else ("legacy", number_in(fields.get("algo")))
+    if isinstance(conv := described.subject, Conv):
+        # An unknown algorithm cannot be passed.
+        is_usable = not remark and algorithm in range(len(ALGORITHMS[conv.pass_]))
+        described = described._replace(subject=conv.through(api, algorithm if is_usable else None))
+    return Arguments(described, api, algorithm, remark=remark, null=null)
 
 
 def _fused_with(modes: list[str]) -> str:
     return f"It was fused with {', '.join(modes)[:200]}; the command runs the convolution alone."
-
-
-def _pinned(described: Described, api: str, number: int | None, knobs: Knobs, remark: str | None) -> Arguments:
-    conv = described.subject
-    if isinstance(conv, Conv):
-        # Another graph numbers its engines differently, and an unknown algorithm cannot be passed.
-        usable = (
-            number is not None
-            and not remark
-            and 0 <= number < (len(ALGORITHMS[conv.pass_]) if api == "legacy" else 2**31)
-        )
-        conv = conv.through(api, number, knobs) if usable else conv.through(api)
-    return Arguments(described._replace(subject=conv), api, number, knobs, remark)
 
 
 def _graph(record: Record) -> Arguments:
@@ -204,15 +196,15 @@ def _graph(record: Record) -> Arguments:
     described = assemble(
         *map(_tensor, (x, w, y)), **_settings(by_name.get("convDesc", {})) | settings, pass_=pass_in(own[0].type)
     )
-    if isinstance(described.subject, Conv) and declared != described.subject.true_alignment:
-        described = described._replace(subject=described.subject.but(alignment=declared))
+    if isinstance(conv := described.subject, Conv):
+        alignment = None if declared == conv.true_alignment else declared
+        described = described._replace(subject=conv.but(api="graph", alignment=alignment))
     misaligned = misaligned_in(record, whole)
     # A `Conv` holds only the offset of x.
     if remark or any(str(pointer.uid) != x.get("uid") and not pointer.tolerated for pointer in misaligned):
         described = described._replace(as_logged=whole or logged_graph(record))
-    arguments = _pinned(described, "graph", number_in(record.fields.get("engine_id")), knobs_of(record), remark)
-    arguments = arguments._replace(misaligned=misaligned)
-    return arguments._replace(is_part=not others and any(each.get("isVirtual") == "true" for each in (x, w, y)))
+    is_part = not others and any(each.get("isVirtual") == "true" for each in (x, w, y))
+    return Arguments(described, "graph", remark=remark, is_part=is_part, misaligned=misaligned)
 
 
 def _fusion(

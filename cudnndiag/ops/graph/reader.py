@@ -2,11 +2,11 @@
 
 from cudnndiag.core.subjects import Problem
 from cudnndiag.graph.graph import Graph
-from cudnndiag.logs.numbers import number_in
 from cudnndiag.logs.observed import Described
-from cudnndiag.logs.reader import Arguments, Reader, readers
-from cudnndiag.logs.trace.records import Record, knobs_of
+from cudnndiag.logs.reader import Arguments, Reader
+from cudnndiag.logs.trace.records import Record
 from cudnndiag.ops.graph.records import OPERATION, logged_graph, misaligned_in, outline_of
+from cudnndiag.ops.registry import readers
 
 
 def _described(graph: Graph) -> Described:
@@ -28,8 +28,7 @@ class GraphReader(Reader):
             return Arguments(Described(outline_of(record)), "graph", is_part=True)
         graph = logged_graph(record)
         described = _described(graph) if graph else Described(outline_of(record))
-        engine = number_in(record.fields.get("engine_id"))
-        return Arguments(described, "graph", engine, knobs_of(record), misaligned=misaligned_in(record, graph))
+        return Arguments(described, "graph", misaligned=misaligned_in(record, graph))
 
 
 READER = GraphReader()

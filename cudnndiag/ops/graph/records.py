@@ -9,7 +9,7 @@ from cudnndiag.graph.from_json import graph_in, operation_named
 from cudnndiag.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.logs.numbers import enum_name, number_in, numbers
 from cudnndiag.logs.observed import Misaligned
-from cudnndiag.logs.trace.records import Record, Section, knobs_of
+from cudnndiag.logs.trace.records import Record, Section
 from cudnndiag.ops.graph.outline import Operand, Outline, OutlinedNode
 
 OPERATION = "CUDNN_BACKEND_OPERATION_"
@@ -37,19 +37,16 @@ def _offset(record: Record, uid: int | None, alignment: int) -> int:
 
 
 def logged_graph(record: Record) -> Graph | None:
-    """With the engine, knobs and pointers that the record gives."""
-    drawing = record.drawing()
-    graph = _graph_in(drawing) if drawing else None
+    """With the pointers that the record gives."""
+    text = record.graph_json()
+    graph = _graph_in(text) if text else None
     if graph is None:
         return None
     tensors = tuple(
         tensor._replace(offset=_offset(record, tensor.uid, tensor.alignment)) if tensor.on_device else tensor
         for tensor in graph.tensors
     )
-    engine = number_in(record.fields.get("engine_id"))
-    if engine is None or not 0 <= engine < 2**31:
-        return Graph(tensors, graph.nodes)
-    return Graph(tensors, graph.nodes, engine, knobs_of(record))
+    return Graph(tensors, graph.nodes)
 
 
 def _operands(sections: list[Section]) -> Iterator[tuple[Operand, dict[str, str]]]:

@@ -34,4 +34,4 @@ def assembled(sketch: Sketch, *, plain: bool, padded: bool, scale: float | None,
     if padded:
         settings |= {"query_lengths": (q[2],) * q[0], "kv_lengths": (k[2],) * q[0]}
     attention = Attention(q, k, v, sketch.pass_, sketch.dtype, scale=scale and plain_scale(scale, q[3]), **settings)
-    return Described(attention, ("scale",) * (scale is None))
+    return Described(attention, ("scale",) if scale is None else ())

@@ -62,15 +62,20 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         # The frontend logs a failure again in each function that passes it on.
         if start not in failed and not _is_overcome(error, text):
             _report(text, error, graph or Described(Sketch()), observed)
-            failed |= {start} if graph and start is not None else set()
+            if graph and start is not None:
+                failed.add(start)
         yield error.span
 
 
 def _is_overcome(error: _Error, text: str) -> bool:
     """The frontend's log also has errors for the engines and implementations that it tried before one that works."""
     start, end = error.span
-    step = text.startswith("[cudnn_frontend]", start) and _NEXT_STEP.search(text, end, end + 20 * _AFTER)
-    return bool(step and (step["built"] or (step["chosen"] and "nified" in error.reason)))
+    if not text.startswith("[cudnn_frontend]", start):
+        return False
+    step = _NEXT_STEP.search(text, end, end + 20 * _AFTER)
+    if step is None:
+        return False
+    return bool(step["built"] or (step["chosen"] and "nified" in error.reason))
 
 
 def _note_graphs(text: str, graphs: dict[int, Described | None], observed: Observed) -> dict[int, int]:
@@ -81,8 +86,11 @@ def _note_graphs(text: str, graphs: dict[int, Described | None], observed: Obser
             continue
         entry, engine, built = observed.entry(graph), None, False
         for match in _OF_A_PLAN.finditer(text, start, end):
-            engine, built = int(match["engine"]) if match["engine"] else engine, built or bool(match["built"])
-            if built and not match.lastgroup:
+            if match["engine"]:
+                engine = int(match["engine"])
+            elif match["built"]:
+                built = True
+            elif built:
                 finished[start] = match.start()
                 if not entry.executions:  # cuDNN's own log, where that is given too, counts them all
                     subject = graph.subject
@@ -109,14 +117,16 @@ def _errors(text: str) -> Iterator[_Error]:
     for match in _INTRODUCTION.finditer(text):
         if match.start() < end:
             continue
-        following = _after(text, match)
+        start = _start_of_reason(match)
+        following = text[start : start + _AFTER]
         if match["choice"]:
             warning, chosen = _WARNING.search(following, 0, 1200), True
             reason = " ".join((warning[1] if warning else match[0]).split())
             yield _Error(match.span(), reason, True, CHOICE_OF_KERNEL)
             continue
         if match["none"]:
-            yield from [] if chosen else [_Error(match.span(), " ".join(match[0].split()), True, CHOICE_OF_KERNEL)]
+            if not chosen:
+                yield _Error(match.span(), " ".join(match[0].split()), True, CHOICE_OF_KERNEL)
             chosen = False
             continue
         reason, line = _reason(following), following.partition("\n")[0]
@@ -130,21 +140,25 @@ def _errors(text: str) -> Iterator[_Error]:
             certain = True
         # PyTorch words only attention's errors so.
         certain |= named or bool(match["pytorch"] and not _NAMES_OTHER_WORK.search(last_frame))
-        end = match.end() + len(line) - bool(match["hidden"])
+        end = start + len(line)
         yield _Error((match.start(), end), reason, certain)
 
 
-def _after(text: str, match: re.Match[str]) -> str:
-    start = match.start() if match["hidden"] else match.end()
-    return text[start : start + _AFTER]
+def _start_of_reason(match: re.Match[str]) -> int:
+    return match.start() if match["hidden"] else match.end()
 
 
 def _reason(following: str) -> str:
     """The rest of the line, and of the next ones where a known reason was wrapped."""
     lines = following.lstrip().split("\n", 4)[:4]
     whole = next((index for index, line in enumerate(lines) if index and _STARTS_ANEW.match(line)), len(lines))
-    first, joined = (" ".join(_ENDS_A_REASON.split(" ".join(lines[:count]))[0].split())[:400] for count in (1, whole))
+    first, joined = _up_to_its_end(lines[:1]), _up_to_its_end(lines[:whole])
     return (joined if stated_in(joined) != stated_in(first) else first).removeprefix("[cudnn_frontend] Error: ")
+
+
+def _up_to_its_end(lines: list[str]) -> str:
+    reason = _ENDS_A_REASON.split(" ".join(lines))[0]
+    return " ".join(reason.split())[:400]
 
 
 def _report(text: str, error: _Error, described: Described, observed: Observed) -> None:

@@ -1,18 +1,14 @@
-"""The JSON of a graph, which NVIDIA's frontend prints in its log and which programs print when it fails."""
+"""The attention in the JSON of a graph of NVIDIA's frontend."""
 
-import json
-import re
-from itertools import pairwise
 from typing import Any
 
 from cudnndiag.core.dtypes import dtype_named
 from cudnndiag.logs.observed import Described
+from cudnndiag.logs.pastes.frontend_json import frontend_graphs
 from cudnndiag.ops.attention.attention import Sketch, dense_strides
 from cudnndiag.ops.attention.pastes.assemble import assembled, shape_of
 from cudnndiag.ops.attention.recognise import layout_of
 
-_GRAPH = re.compile(r'\{\s{0,80}"context"\s{0,80}:')
-_LONGEST = 200_000
 _PLAIN_PORTS = {
     "Q", "K", "V", "O", "dO", "Stats", "Attn_scale", "Bias", "SEQ_LEN_Q", "SEQ_LEN_KV", "Seed", "Offset", "dQ", "dK",
     "dV",
@@ -21,16 +17,11 @@ _PLAIN_PORTS = {
 
 def graphs_in(text: str) -> dict[int, Described | None]:
     """By where each starts. None for one that is no attention, or is cut off."""
-    starts = [match.start() for match in _GRAPH.finditer(text)]
-    return {start: _graph(text[start : min(end, start + _LONGEST)]) for start, end in pairwise([*starts, len(text)])}
+    return {start: _attention_in(graph) for start, graph in frontend_graphs(text).items()}
 
 
-def _graph(piece: str) -> Described | None:
-    if "SDPA" not in piece:
-        return None
+def _attention_in(graph: dict[str, Any]) -> Described | None:
     try:
-        # A wrap or a copy from a terminal may have broken its lines anywhere.
-        graph, _ = json.JSONDecoder().raw_decode(piece.replace("\n", ""))
         return _described(graph, next(each for each in graph["nodes"] if each["tag"].startswith("SDPA")))
     except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError, OverflowError):
         return None
@@ -54,14 +45,15 @@ def _described(graph: dict[str, Any], node: dict[str, Any]) -> Described:
     )
     paged = any(port.startswith("Page") for port in used)
     bias_shape, bias_strides = (shape_of(bias[field]) if bias else None for field in ("dim", "stride"))
-    scale, pass_ = node.get("attn_scale_value"), "bwd" if backward else "fwd"
+    pass_ = "bwd" if backward else "fwd"
+    causal_mask = "causal-bottom-right" if from_the_end else "causal"
     return assembled(
         Sketch(q, None if paged else k, None if paged else v, pass_, dtype_named(dtype) or dtype[:20].lower()),
         plain=plain,
         padded=bool(node.get("padding_mask")),
-        scale=float(scale) if isinstance(scale, int | float) else None if scale or "Attn_scale" in names else 1.0,
+        scale=_scale(node.get("attn_scale_value"), is_a_tensor="Attn_scale" in names),
         layout=layout_of(q, shape_of(tensors["Q"]["stride"])),
-        mask="none" if not causal else "causal-bottom-right" if from_the_end else "causal",
+        mask=causal_mask if causal else "none",
         window=int(window) if window else None,
         bias=bias_shape,
         bias_strides=bias_strides if bias_shape and bias_strides != dense_strides(bias_shape) else None,
@@ -69,3 +61,10 @@ def _described(graph: dict[str, Any], node: dict[str, Any]) -> Described:
         deterministic=backward and bool(node.get("is_deterministic_algorithm")),
         stats=not backward and "Stats" in used,
     )
+
+
+def _scale(value: object, is_a_tensor: bool) -> float | None:
+    """None where there is one whose value is not shown."""
+    if isinstance(value, int | float):
+        return float(value)
+    return None if value or is_a_tensor else 1.0

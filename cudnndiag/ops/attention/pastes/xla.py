@@ -63,11 +63,13 @@ def _described(name: str, before: str, config: str) -> Described | None:
     mask, results = _setting(config, "mask_type"), _RESULTS.findall(before)
     padded = mask.startswith("PADDING")
     written = _ARRAY.findall(results[-1]) if results else []
-    plain = (
-        mask in _MASKS
-        and len(operands) == (6 if backward else 3) + has_bias + 2 * padded
-        and not (backward and sum(sizes.count(",") == 3 for _, sizes in written) > 3)  # the gradient of the bias
-    )
+    usual_operands = 6 if backward else 3
+    if has_bias:
+        usual_operands += 1
+    if padded:
+        usual_operands += 2  # the lengths
+    has_bias_gradient = backward and sum(sizes.count(",") == 3 for _, sizes in written) > 3
+    plain = mask in _MASKS and len(operands) == usual_operands and not has_bias_gradient
     return assembled(
         Sketch(q, k, v, "bwd" if backward else "fwd", operands[0][0]),
         plain=plain,

@@ -1,19 +1,15 @@
 """cudnn-frontend: its log, and the JSON of a graph that ONNX Runtime and others print when it fails."""
 
-import json
-import re
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 from typing import Any
 
 from cudnndiag.core.dtypes import dtype_named
-from cudnndiag.core.errors import InputError
-from cudnndiag.logs.input.limits import MOST_NESTING
 from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Alarm, Described, Execution, Observed
 from cudnndiag.logs.pastes.common import LIST, around, first_status, knobs_in, pattern, report_failure
+from cudnndiag.logs.pastes.frontend_json import GRAPH_START, frontend_graphs
 from cudnndiag.logs.reader import Span
-from cudnndiag.ops.conv.assemble import Seen, assemble
+from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import Conv, Fragment
 from cudnndiag.ops.conv.names import FRONTEND_OPERATIONS
 from cudnndiag.ops.conv.pastes.hints import pass_near
@@ -30,7 +26,6 @@ _EVENTS = pattern(
 )
 _ROLES = {str(ord(role)): role for role in "xwy"}  # the uids that PyTorch and XLA give
 _FAILURE = pattern(r"CUDNN_FE failure \d{1,3}: (\w{1,60})|cuDNN Frontend error: ([^\n]{1,200})|cudnn frontend json")
-_GRAPH = re.compile(r'\{\s*"context"\s*:')
 _NODES = {
     "CONV_FPROP": ("fwd", "X", "W", "Y"),
     "CONV_DGRAD": ("dgrad", "DX", "W", "DY"),
@@ -41,26 +36,26 @@ _FARTHEST_GRAPH = 3000
 
 def read(text: str, observed: Observed) -> Iterator[Span]:
     _log(text, observed)
-    starts = [match.start() for match in _GRAPH.finditer(text)]
-    graphs = {start: _graph(text[start:end]) for start, end in pairwise([*starts, len(text)])}
+    graphs = {start: _convolution_in(graph) for start, graph in frontend_graphs(text).items()}
     failed, end = set(), 0
     for match in _FAILURE.finditer(text):
-        following = _GRAPH.search(text, match.end(), match.end() + _FARTHEST_GRAPH)
+        following = GRAPH_START.search(text, match.end(), match.end() + _FARTHEST_GRAPH)
         if match.start() < end:  # the introduction of a graph whose failure was read already
             continue
-        graph = following and graphs.get(following.start())
+        graph = graphs.get(following.start()) if following else None
         context = around(text, match.span(), 1500, 600)
         described = graph or Described(Fragment(pass_=pass_near(context)))
         line_end = match.end() + len(text[match.end() : match.end() + 600].partition("\n")[0])
         # The frontend's numbers are its own, not cuDNN's statuses.
         said = match[1] or match[2]
         excerpt = text[match.start() : line_end]
-        reason = said and f"cudnn-frontend reports {said}"
+        reason = f"cudnn-frontend reports {said}" if said else None
         report_failure(
             observed, described, first_status(excerpt), excerpt, reason=reason, api="graph", span=match.span()
         )
         if following:
-            failed.add(end := following.start())
+            end = following.start()
+            failed.add(end)
         yield match.start(), line_end
     for start, graph in graphs.items():
         if graph:
@@ -71,16 +66,16 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
 
 
 def _log(text: str, observed: Observed) -> None:
-    tensors: dict[str, Seen] = {}
+    tensors: dict[str, GivenTensor] = {}
     settings: dict[str, Any] = {}
     described: Described | None = None
     execution: Execution | None = None
     for match in _EVENTS.finditer(text) if "_DESCRIPTOR" in text else ():
-        dtype, uid, shape, strides, alignment, compute, mode, pad, post_pad, dilation, stride, tag, *plan = (
-            match.groups()
-        )
+        dtype, uid, shape, strides, alignment = match.group(1, 2, 3, 4, 5)
+        compute, mode, pad, post_pad, dilation, stride = match.group(6, 7, 8, 9, 10, 11)
+        tag, engine, choices = match.group(12, 13, 14)
         if uid:
-            tensors[_ROLES.get(uid, uid)] = Seen(numbers(shape), _dtype(dtype), numbers(strides))
+            tensors[_ROLES.get(uid, uid)] = GivenTensor(numbers(shape), _dtype(dtype), numbers(strides))
             if _ROLES.get(uid) == "x":
                 settings["alignment"] = int(alignment) if alignment and alignment != "16" else None
         elif compute:
@@ -89,21 +84,19 @@ def _log(text: str, observed: Observed) -> None:
             settings |= {"compute": _dtype(compute), "mode": "convolution" if mode.endswith("CONVOLUTION") else None}
         elif tag:
             pass_ = next((name for name, word in FRONTEND_OPERATIONS.items() if tag.startswith(word)), None)
-            fused = (
-                {"activation": "relu" if "Relu" in tag else "identity", "bias": True}
-                if "Add" in tag and pass_ == "fwd"
-                else {}
-            )
+            fused: dict[str, Any] = {}
+            if "Add" in tag and pass_ == "fwd":
+                fused = {"activation": "relu" if "Relu" in tag else "identity", "bias": True}
             described = assemble(
-                *(tensors.get(role, Seen()) for role in "xwy"), **settings, **fused, pass_=pass_, api="graph"
+                *(tensors.get(role, GivenTensor()) for role in "xwy"), **settings, **fused, pass_=pass_, api="graph"
             )
             observed.entry(described)
             tensors, execution = {}, None
-        elif plan[0] and described:
-            knobs = knobs_in(plan[1])
+        elif engine and described:
+            knobs = knobs_in(choices)
             conv = described.subject
-            pinned = conv.through("graph", int(plan[0]), knobs) if isinstance(conv, Conv) else conv
-            execution = Execution(pinned, "graph", int(plan[0]), knobs)
+            pinned = conv.through("graph", int(engine), knobs) if isinstance(conv, Conv) else conv
+            execution = Execution(pinned, "graph", int(engine), knobs)
         elif execution and described:
             observed.entry(described).executions[execution] += 1
 
@@ -112,33 +105,17 @@ def _dtype(name: object) -> str | None:
     return dtype_named(str(name))
 
 
-def _graph(piece: str) -> Described | None:
+def _convolution_in(graph: dict[str, Any]) -> Described | None:
     """None where the JSON is cut off, or holds no convolution."""
-    depth = 0
-    for depth in accumulate(1 if bracket[0] in "[{" else -1 for bracket in re.finditer(r"[\[\]{}]", piece)):
-        if depth > MOST_NESTING:
-            raise InputError(f"the input has JSON that is nested more than {MOST_NESTING} deep, which is the limit.")
-        if depth == 0:
-            break
-    if depth:
-        return None
     try:
-        # A wrap or a copy from a terminal may have broken its lines anywhere.
-        graph, _ = json.JSONDecoder().raw_decode(piece.replace("\n", ""))
         node = next(each for each in graph["nodes"] if each["tag"] in _NODES)
         pass_, *roles = _NODES[node["tag"]]
         names = node["inputs"] | node["outputs"]
-        tensors = [graph["tensors"][str(names[role])] for role in roles]
-        usual = graph["context"].get("io_data_type")
+        x, w, y = (_tensor(graph["tensors"][str(names[role])], graph["context"]) for role in roles)
         return assemble(
-            *(
-                Seen(
-                    numbers(each["dim"]),
-                    _dtype(usual if each.get("is_virtual") else each["data_type"]),
-                    numbers(each["stride"]),
-                )
-                for each in tensors
-            ),
+            x,
+            w,
+            y,
             pass_=pass_,
             api="graph",
             pad=numbers(node.get("pre_padding") or node.get("padding")),
@@ -148,5 +125,10 @@ def _graph(piece: str) -> Described | None:
             compute=_dtype(node.get("compute_data_type")),
             mode="convolution" if node.get("math_mode") == "CONVOLUTION" else None,
         )
-    except (ValueError, KeyError, TypeError, AttributeError, StopIteration):
+    except (ValueError, KeyError, TypeError, AttributeError, StopIteration, RecursionError):
         return None
+
+
+def _tensor(fields: dict[str, Any], context: dict[str, Any]) -> GivenTensor:
+    dtype = context.get("io_data_type") if fields.get("is_virtual") else fields["data_type"]
+    return GivenTensor(numbers(fields["dim"]), _dtype(dtype), numbers(fields["stride"]))

@@ -12,16 +12,16 @@ from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Described, Observed
 from cudnndiag.logs.pastes.common import LIST, around, first_status, pattern, report_failure, report_harmless
 from cudnndiag.logs.reader import Span
-from cudnndiag.ops.conv.assemble import Seen, assemble
+from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import Conv, Fragment
 from cudnndiag.ops.conv.pastes import pytorch_checks
 from cudnndiag.ops.conv.pastes.hints import pass_near
 
 # A dump's parts, in their order. Any end may be cut off.
 _PARTS = pattern(
-    r"(cuDNN error: CUDNN_STATUS)|(data = torch\.randn\()|(ConvolutionParams\b)|(input: TensorDescriptor)"
-    r"|(output: TensorDescriptor)|(weight: FilterDescriptor)"
-    r"|((?:Forward|Backward data|Backward filter) algorithm: \d{1,2})"
+    r"(?P<status>cuDNN error: CUDNN_STATUS)|(?P<script>data = torch\.randn\()|(?P<settings>ConvolutionParams\b)"
+    r"|(?P<input>input: TensorDescriptor)|(?P<output>output: TensorDescriptor)|(?P<weight>weight: FilterDescriptor)"
+    r"|(?P<algorithm>(?:Forward|Backward data|Backward filter) algorithm: \d{1,2})"
 )
 _LONGEST_GAP = 1500
 _DESCRIPTOR = pattern(
@@ -72,32 +72,38 @@ def _dumps(text: str) -> Iterator[Span]:
             runs.append([])
         runs[-1].append(match)
     for run, following in zip(runs, [*runs[1:], None], strict=False):
-        kinds = {match.lastindex for match in run}
-        end = run[-1].end() + (0 if 7 in kinds else 400)
+        parts = {match.lastgroup for match in run}
+        end = run[-1].end() if "algorithm" in parts else run[-1].end() + 400
         span = run[0].start(), min(end, following[0].start() if following else len(text))
         # A lone status is left to the general reader, and a lone `data = ...` may be anybody's script.
-        if kinds & {3, 4, 5, 6} or (
-            2 in kinds and (1 in kinds or "torch.backends.cudnn.allow_tf32" in around(text, span, 200, 0))
-        ):
+        is_pytorchs = "status" in parts or "torch.backends.cudnn.allow_tf32" in around(text, span, 200, 0)
+        if parts & {"settings", "input", "output", "weight"} or ("script" in parts and is_pytorchs):
             yield span
 
 
-def _descriptors(dump: str) -> dict[str, Seen]:
+def _layout_in(dump: str) -> str | None:
+    if "channels_last" in dump or "ChannelsLast" in dump:
+        return "nhwc"
+    return "nchw" if "Contiguous" in dump else None
+
+
+def _descriptors(dump: str) -> dict[str, GivenTensor]:
     found = {}
     for role, dtype, layout, rank, sizes, steps in _DESCRIPTOR.findall(dump):
         shape, strides = numbers(sizes), numbers(steps)
         if shape and len(shape) == int(rank):
             whole = strides if strides and len(strides) == len(shape) else None
-            found[role] = Seen(shape, dtype_named(dtype), whole, layout.lower() if layout in ("NCHW", "NHWC") else None)
+            found[role] = GivenTensor(
+                shape, dtype_named(dtype), whole, layout.lower() if layout in ("NCHW", "NHWC") else None
+            )
     return found
 
 
-def _from_script(dump: str) -> tuple[dict[str, Seen], dict[str, Any]]:
+def _from_script(dump: str) -> tuple[dict[str, GivenTensor], dict[str, Any]]:
     data, layer = _DATA.search(dump), _LAYER.search(dump)
     if data is None or (shape := numbers(data[1])) is None or len(shape) < 3:
         return {}, {}
-    layout = "nhwc" if "channels_last" in dump or "ChannelsLast" in dump else "nchw" if "Contiguous" in dump else None
-    tensors = {"input": Seen(shape, dtype_named(data[2]), layout=layout)}
+    tensors = {"input": GivenTensor(shape, dtype_named(data[2]), layout=_layout_in(dump))}
     if layer is None:
         return tensors, {}
     # Some versions fill these lists up to three entries with a 0.
@@ -128,13 +134,13 @@ def _dump(text: str, span: Span, observed: Observed) -> None:
         "groups": groups and int(groups[1]),
     }
     settings |= {name: value for name, value in given.items() if value is not None}
-    x = tensors.get("input", Seen())
+    x = tensors.get("input", GivenTensor())
     if x.dtype == "f32" and re.search(r"allow_tf32 = false|cudnn\.allow_tf32 = False", dump):
         settings["math"] = "fma"
     algorithm = _ALGORITHM.search(dump)
     pass_ = _PASSES[" ".join(algorithm[1].split())] if algorithm else _pass_of(traceback)
     number = int(algorithm[2]) if algorithm and pass_ and int(algorithm[2]) < len(ALGORITHMS[pass_]) else None
-    described = assemble(x, tensors.get("weight", Seen()), tensors.get("output"), **settings, pass_=pass_)
+    described = assemble(x, tensors.get("weight", GivenTensor()), tensors.get("output"), **settings, pass_=pass_)
     if isinstance(described.subject, Conv):
         described = described._replace(subject=described.subject.through("legacy", number))
     report_failure(observed, described, first_status(dump), dump, api="legacy", number=number, span=span)

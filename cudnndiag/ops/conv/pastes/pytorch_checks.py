@@ -55,10 +55,12 @@ def _channels(x: Shape, w: Shape, expected: int, is_transposed: bool) -> dict[st
     if x[0] == 1 and expected == 1:
         fields["batch"] = str(x[1])
     if groups and x[1] % groups == 0:
-        fields["layer"] = f"Conv{'Transpose' * is_transposed}{axes}d"
+        fields["layer"] = f"ConvTranspose{axes}d" if is_transposed else f"Conv{axes}d"
     else:
         fields["groups"] = str(groups)
-    return fields | ({"transposed": str(w[0])} if is_transposed else {})
+    if is_transposed:
+        fields["transposed"] = str(w[0])
+    return fields
 
 
 def _mismatch(of_input: str, of_layer: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Described, Observed, add_places
 from cudnndiag.logs.pastes.common import around, first_status, pattern, report_failure, report_harmless
 from cudnndiag.logs.reader import Span
-from cudnndiag.ops.conv.assemble import Seen, assemble
+from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import Fragment
 from cudnndiag.ops.conv.pastes.hints import pass_near
 
@@ -44,7 +44,8 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         excerpt = around(text, match.span(), 0, 800)
         report_failure(observed, _launched(match, excerpt), None, excerpt, span=match.span())
     follow_ups = list(_NO_ALGORITHM.finditer(text))
-    node = Described(Fragment(pass_=pass_near(around(text, follow_ups[0].span(), 0, 500)) if follow_ups else None))
+    pass_ = pass_near(around(text, follow_ups[0].span(), 0, 500)) if follow_ups else None
+    node = Described(Fragment(pass_=pass_))
     # TensorFlow logs the error first, and names the node only when it raises it.
     raised = [place for match in follow_ups for place in observed.places_of(match.span())]
     handles = list(_HANDLE.finditer(text))
@@ -71,7 +72,8 @@ def _launched(match: re.Match[str], node: str) -> Described:
     w = (kernel[-1], kernel[-2], *kernel[:-2])
     node_last = not re.search(r'data_format="NC', node)
     # It may print the input after it has moved the channels, so the filter decides where they are.
-    last = shape[-1] == w[1] != shape[1] or (node_last and (shape[-1] == w[1]) == (shape[1] == w[1]))
+    fits_last, fits_first = shape[-1] == w[1], shape[1] == w[1]
+    last = node_last if fits_last == fits_first else fits_last
     x = (shape[0], shape[-1], *shape[1:-1]) if last else shape
 
     def spatial(name: str) -> Shape | None:
@@ -89,8 +91,8 @@ def _launched(match: re.Match[str], node: str) -> Described:
         totals = same if padding[1] == "SAME" else [0] * len(same)
     name = dtype_named(dtype[1]) if dtype else None
     return assemble(
-        Seen(x, name, layout="nhwc" if last else "nchw"),
-        Seen(w, name),
+        GivenTensor(x, name, layout="nhwc" if last else "nchw"),
+        GivenTensor(w, name),
         pass_=pass_,
         pad=totals and tuple(total // 2 for total in totals),
         post_pad=totals and tuple(total - total // 2 for total in totals),

@@ -12,7 +12,7 @@ from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Described, Observed, add_places
 from cudnndiag.logs.pastes.common import around, first_status, knobs_in, pattern, report_failure, report_harmless
 from cudnndiag.logs.reader import Span
-from cudnndiag.ops.conv.assemble import Seen, assemble
+from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import Conv, Fragment
 
 _ARRAY = r"\b([a-z]{1,4}\d{1,2}\w{0,8})\[([\d,\s]{1,100})\](?:\{([\d,\s]{1,30})[^}]{0,60}\})?"
@@ -61,15 +61,9 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
             mismatched = True
             engines = " and ".join(match[0] for match in _ENGINE.finditer(text, call.end(), line_end))
             reason = f"{engines or 'two engines'} gave different results, which does not say which is wrong"
-            report_failure(
-                observed,
-                described,
-                None,
-                (before[sign.start() :] if sign else "") + text[call.start() : line_end],
-                reason=reason,
-                outcome="wrong",
-                span=call.span(),
-            )
+            introduction = before[sign.start() :] if sign else ""
+            excerpt = introduction + text[call.start() : line_end]
+            report_failure(observed, described, None, excerpt, reason=reason, outcome="wrong", span=call.span())
         elif sign := _FAILED.search(before):
             errors = list(re.finditer(r"Profiling failure[^\n]*(?:\n[^\n]*status[^\n]*)?", text[call.end() : limit]))
             end = call.end() + errors[-1].end() if errors else min(line_end, limit)
@@ -112,12 +106,12 @@ def _failure(observed: Observed, described: Described, excerpt: str, spans: list
     add_places(failure.where, (place for span in spans[1:] for place in observed.places_of(span)))
 
 
-def _tensor(array: tuple[str | None, ...] | None, labels: str, leading: str) -> Seen:
+def _tensor(array: tuple[str | None, ...] | None, labels: str, leading: str) -> GivenTensor:
     """`leading` are the labels of the first two logical axes. The braces list the axes, fastest first."""
     sizes = numbers(array and array[1])
     order = leading + "".join(sorted(set(labels) - set(leading)))
     if not array or not sizes or len(sizes) != len(labels) or sorted(order) != sorted(labels):
-        return Seen()
+        return GivenTensor()
     fastest_first = numbers(array[2]) or tuple(reversed(range(len(sizes))))
     steps, step = {}, 1
     for axis in fastest_first:
@@ -127,15 +121,15 @@ def _tensor(array: tuple[str | None, ...] | None, labels: str, leading: str) -> 
     # Before layouts are assigned an array may be in an order that cuDNN is never given.
     usual = strides is not None and 1 in (strides[1], strides[-1]) and strides[0] == max(strides)
     shape = tuple(sizes[axis] for axis in axes)
-    return Seen(shape, dtype_named(array[0] or ""), strides if usual else None)
+    return GivenTensor(shape, dtype_named(array[0] or ""), strides if usual else None)
 
 
 def _window(attributes: str, axes: int) -> dict[str, Any]:
-    def field(name: str, default: int) -> Shape | None:
+    def field(name: str, *default: int) -> Shape | None:
         match = re.search(rf"[{{\s]{name}=([-\dx_]+)", attributes)
-        return numbers(match[1]) if match else (default,) * axes * (1 + (name == "pad"))
+        return numbers(match[1]) if match else default * axes
 
-    pads, groups = field("pad", 0), re.search(r"feature_group_count=(\d{1,9})", attributes)
+    pads, groups = field("pad", 0, 0), re.search(r"feature_group_count=(\d{1,9})", attributes)
     return {
         "pad": pads and pads[::2],
         "post_pad": pads and pads[1::2],
@@ -151,7 +145,7 @@ def _convolution(call: re.Match[str], config: str, defined: dict[str, tuple[str 
     pass_ = _PASSES.get(target, "fwd")
     labels = _LABELS.search(attributes)
     if labels is None:
-        return assemble(Seen(), Seen(), pass_=pass_)
+        return assemble(GivenTensor(), GivenTensor(), pass_=pass_)
     arrays = [call.groups()[:3]] + [
         defined.get(match[4]) if match[4] else match.groups()[:3] for match in _OPERAND.finditer(operands)
     ]

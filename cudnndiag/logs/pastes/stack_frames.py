@@ -33,7 +33,7 @@ _OF_JULIA = re.compile(
 )
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     line: int | None
     row: int  # of the text
@@ -43,7 +43,7 @@ def is_users(file: str) -> bool:
     return not _NOT_THE_USERS.search(file)
 
 
-def users_frame(lines: Sequence[str], row: int, is_exception: bool = False) -> Frame | None:
+def users_frame(lines: Sequence[str], row: int, is_exception: bool = False) -> StackFrame | None:
     """For the error in that row. `is_exception` says that it is one, though it may not look so."""
     header = _header(lines, row)
     if header is None and not is_exception:
@@ -66,9 +66,9 @@ def _header(lines: Sequence[str], row: int) -> int | None:
     return None
 
 
-def _above(lines: Sequence[str], header: int) -> tuple[list[Frame], int]:
+def _above(lines: Sequence[str], header: int) -> tuple[list[StackFrame], int]:
     """The frames above an exception, innermost first, and the row in which their traceback starts."""
-    frames: list[Frame] = []
+    frames: list[StackFrame] = []
     arrow, row = None, header
     for row in range(header - 1, -1, -1):
         line = lines[row]
@@ -76,7 +76,7 @@ def _above(lines: Sequence[str], header: int) -> tuple[list[Frame], int]:
             break
         if frame := _FRAME.match(line):
             file, number = frame[1] or frame[3] or frame[5] or frame[7], frame[2] or frame[4] or frame[6] or arrow
-            frames.append(Frame(file, int(number) if number else None, row))
+            frames.append(StackFrame(file, int(number) if number else None, row))
             arrow = None
         elif pointed := _ARROW.match(line):
             arrow = pointed[1]
@@ -85,7 +85,7 @@ def _above(lines: Sequence[str], header: int) -> tuple[list[Frame], int]:
     return frames, row
 
 
-def _innermost(frames: Sequence[Frame]) -> Frame | None:
+def _innermost(frames: Sequence[StackFrame]) -> StackFrame | None:
     # <string> is the program of `python -c`, but further in it is code that a library made.
     own = (
         frame
@@ -95,7 +95,7 @@ def _innermost(frames: Sequence[Frame]) -> Frame | None:
     return next(own, None)
 
 
-def _is_the_program(frames: Sequence[Frame], depth: int) -> bool:
+def _is_the_program(frames: Sequence[StackFrame], depth: int) -> bool:
     """Whether no file of the user's lies further out, and the frame is not multiprocessing's own start."""
     outer = [frame.file for frame in frames[depth:]]
     is_spawned = any("multiprocessing" in frame.file for frame in frames[-2:])
@@ -111,7 +111,7 @@ def _cause_above(lines: Sequence[str], top: int) -> int | None:
     return next((row for row in rows if _EXCEPTION.match(lines[row])), None)
 
 
-def _of_consequence(lines: Sequence[str], row: int) -> Frame | None:
+def _of_consequence(lines: Sequence[str], row: int) -> StackFrame | None:
     """A library caught the error and raised another from it, so only the later traceback reaches the user's code."""
     following = next((later for later in range(row + 1, len(lines)) if _EXCEPTION.match(lines[later])), None)
     if following is None:
@@ -120,7 +120,7 @@ def _of_consequence(lines: Sequence[str], row: int) -> Frame | None:
     return _innermost(frames) if any(map(_CAUSED.search, lines[max(top - 2, row) : top])) else None
 
 
-def _of_julia(lines: Sequence[str], row: int) -> Frame | None:
+def _of_julia(lines: Sequence[str], row: int) -> StackFrame | None:
     """Its frames follow the error, innermost first."""
     rows = range(row + 1, len(lines))
     start = next((each for each in rows[:3] if lines[each].strip() == "Stacktrace:"), None)
@@ -130,5 +130,5 @@ def _of_julia(lines: Sequence[str], row: int) -> Frame | None:
         if not _JULIA_ROW.match(lines[below]):
             break
         if (frame := _JULIA_FRAME.search(lines[below][-700:])) and not _OF_JULIA.search(frame[1]):
-            return Frame(frame[1], int(frame[2]), below)
+            return StackFrame(frame[1], int(frame[2]), below)
     return None

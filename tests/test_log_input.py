@@ -111,6 +111,14 @@ def test_one_form_inside_another(tmp_path, name, inner, outer):
     assert essence(diagnosed(tmp_path, outer(inner(SAMPLES[name]).decode()))) == clean_essence(name)
 
 
+def test_entries_behind_the_level_of_an_error_are_read_and_the_level_counts(tmp_path):
+    def logged(name):
+        return prefixed("2025-01-02 {clock},678 ERROR ")(WRAPPINGS["cloud lines"](SAMPLES[name]).decode())
+
+    assert essence(diagnosed(tmp_path, logged("pytorch-dump-3d.txt"))) == clean_essence("pytorch-dump-3d.txt")
+    assert diagnosed(tmp_path, logged("cudnn7-api-log-healthy.txt")).verdict == "undetermined"
+
+
 def autotuning_log():
     return lzma.decompress((DATA / "slow/autotuned-lengths.log.xz").read_bytes()).decode()
 

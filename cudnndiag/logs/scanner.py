@@ -72,8 +72,10 @@ class Scanner:
         all_lines = self._splitter.split(block)
         may_hold_entries = may_nest and self._splitter.prefixes and "{" in block
         for line in all_lines:
-            if may_hold_entries and not line.error_level and is_entry(line.text):
+            if may_hold_entries and is_entry(line.text):
                 entries[line.writer].append(line.text)
+                if line.error_level:
+                    lines[line.writer].append(line._replace(text=""))
             else:
                 lines[line.writer].append(line)
         for writer, own in entries.items():

@@ -134,7 +134,7 @@ class LineSplitter:
 
     def _unescaped(self, line: str) -> list[str]:
         end = self._end_of_prefix(line) if "\\n" in line else None
-        if end is None or is_entry(line[end:]):
+        if end is None or (end and is_entry(line[end:])):
             return [line]
         return [line[:end] + part for part in plain(unescaped(line[end:])).split("\n")]
 

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from cudnndiag import Settings, attention
 from cudnndiag.core.results.evidence import FAULTS
-from cudnndiag.live.session import Session
-from cudnndiag.live.workers.pool import pool_of
+from cudnndiag.live.session import Session, pool_of
 from cudnndiag.ops.command_lines import command_of
 
 FAULTY_ERROR = 0.1
@@ -44,7 +43,7 @@ def found(cases):
         if case.having(*FAULTS):
             return "wrong"
         if case.verdict != "ok":
-            return f"refused in {case.subject.pass_}" if case.verdict == "failed" else "undetermined"
+            return f"refused in {case.conv.pass_}" if case.verdict == "failed" else "undetermined"
     return "right"
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from benchmarks.speed import HERE, TOOL, row
 from cudnndiag import convolution
-from cudnndiag.ops.suite import Layer, suite_text
+from cudnndiag.core.suites import Layer
+from cudnndiag.ops.suite_files import suite_text
 
 CHANNELS_LAST = ["--pad", "1", "--dtype", "f16", "--layout", "nhwc"]
 DEPTHWISE = ["conv", "--shape", "2,64,32,56,56", "--filter", "64,1,3,3,3", "--groups", "64", *CHANNELS_LAST]

@@ -17,10 +17,11 @@ from pathlib import Path
 
 import cudnndiag
 from benchmarks import truth
+from cudnndiag.commands.hunt import draw
 from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.suites import Layer
 from cudnndiag.install import locate
-from cudnndiag.live.random_cases import draw
-from cudnndiag.ops.suite import Layer, suite_text
+from cudnndiag.ops.suite_files import suite_text
 
 HERE = Path(__file__).parent
 TOOL = [sys.executable, "-m", "cudnndiag"]
@@ -186,8 +187,8 @@ def gpu(arguments):
     yield row(
         "conv, pinned",
         f"{ours:.2f} s, {ours / floor:.2f} times the bare script's {floor:.2f} s",
-        "2 times",
-        ours <= 2 * floor,
+        "1.1 times",
+        ours <= 1.1 * floor,
     )
     conv, check, torch = side_by_side(
         arguments.repeats, TOOL + LAYER, [*TOOL, "check"], [sys.executable, HERE / "torch_layer.py"]

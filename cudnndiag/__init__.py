@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from cudnndiag.core.errors import InputError
     from cudnndiag.core.results.evidence import Attempt, Case
     from cudnndiag.core.results.finding import Finding, Fix
-    from cudnndiag.core.results.report import Report
     from cudnndiag.core.settings import Settings
     from cudnndiag.ops.attention.attention import Attention
     from cudnndiag.ops.conv.conv import Conv
+    from cudnndiag.render.report import Report
 
 __version__ = "0.2.0"
 __all__ = [
@@ -40,7 +40,7 @@ _HOMES = {
     "Finding": "core.results.finding",
     "Fix": "core.results.finding",
     "InputError": "core.errors",
-    "Report": "core.results.report",
+    "Report": "render.report",
     "Settings": "core.settings",
 }
 

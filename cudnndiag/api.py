@@ -10,19 +10,19 @@ from itertools import chain
 from os import PathLike, fspath
 from typing import TYPE_CHECKING
 
-from cudnndiag.commands.destinations import inputs_of_settings
-from cudnndiag.commands.saving import with_saved_log
+from cudnndiag.commands.destinations import inputs_of_settings, with_saved_log
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.resources import table
-from cudnndiag.core.results.report import Progress, Report, no_progress
+from cudnndiag.core.results.diagnosis import Progress, no_progress
 from cudnndiag.core.results.timing import check_budget
 from cudnndiag.core.settings import Settings, as_list, words_of
 from cudnndiag.core.subjects import Problem, passes_in
-from cudnndiag.core.words import shell_path
+from cudnndiag.core.words import shell_path, switches
 from cudnndiag.ops.command_lines import command_of
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import describe
-from cudnndiag.ops.registry import operation_of, syntax_named
+from cudnndiag.ops.registry import operation_of, readers, syntax_named
+from cudnndiag.render.report import Report
 
 if TYPE_CHECKING:
     from cudnndiag.ops.attention.attention import Attention
@@ -82,26 +82,30 @@ def diagnose(
         with ExitStack() as cleanup:
             sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
             # All this is loaded now, while the children start.
+            from cudnndiag.commands.conclude import conclude
             from cudnndiag.live.examine import each_in_turn, examine
-            from cudnndiag.live.side_by_side import side_by_side
+            from cudnndiag.rules.upgrades.comparison import side_by_side
 
             table("known_faults")
             operation_of(passes[0])
             import_module("cudnndiag.render.as_text")
-            reports = each_in_turn(sessions, lambda each: examine(each, passes, every, log, each is not sessions[0]))
-            if (speed or every) and len(reports) == len(sessions):
-                from cudnndiag.live.speed.layers import add_speed_of_layer
+            diagnoses = each_in_turn(sessions, lambda each: examine(each, passes, every, log, each is not sessions[0]))
+            if (speed or every) and len(diagnoses) == len(sessions):
+                from cudnndiag.live.speed.search import add_speed_of_layer
 
-                add_speed_of_layer(list(zip(sessions, reports, strict=True)), speed, budget, progress)
-            report = side_by_side(reports)
-            if minimize and not report.interrupted:
-                from cudnndiag.live.shrinking.shrinker import add_smallest
+                add_speed_of_layer(list(zip(sessions, diagnoses, strict=True)), speed, budget, progress)
+            diagnosis = side_by_side(diagnoses)
+            if minimize and not diagnosis.interrupted:
+                from cudnndiag.live.shrinker import add_smallest
 
-                add_smallest(report, list(zip(sessions, reports, strict=True)), minimize, progress)
-        report.command = command_of(passes, ["--all"] * every + ["--speed"] * speed + words_of(as_list(settings)))
-        report.of_one_layer = len({operation_of(each).outline(each) for each in passes}) == 1
+                add_smallest(diagnosis, list(zip(sessions, diagnoses, strict=True)), minimize, progress)
+        diagnosis.command = command_of(
+            passes, switches({"--all": every, "--speed": speed}) + words_of(as_list(settings))
+        )
+        diagnosis.of_one_layer = len({operation_of(each).wording.outline(each) for each in passes}) == 1
+        report = conclude(diagnosis)
         if repro:
-            from cudnndiag.commands.repro import add_repro
+            from cudnndiag.commands.conclude import add_repro
 
             add_repro(report, repro)
         return report
@@ -127,9 +131,10 @@ def diagnose_log(
     autotuning could pick. `speed` times them here, and looks for faster ways for about `budget` seconds at most.
     `settings` say where to replay or time. Raises `InputError` where nothing is recognised.
     """
+    from cudnndiag.commands.conclude import conclude
     from cudnndiag.logs.stream import read_paths, read_text
-    from cudnndiag.rules.fixes.next_steps import add_next_steps
-    from cudnndiag.rules.texts.logged import report_of
+    from cudnndiag.rules.offers import add_next_steps
+    from cudnndiag.rules.texts.logged import diagnose_text
 
     if (text is None) == (not paths):
         raise InputError("diagnose_log takes either paths or text=.")
@@ -139,29 +144,30 @@ def diagnose_log(
     settings = settings or (replay if isinstance(replay, Settings) else Settings())
 
     def work(log: str | None) -> Report:
-        report = report_of(
-            read_text(text) if text is not None else read_paths([fspath(path) for path in paths], progress)
-        )
-        if (replay or every or speed) and not report.interrupted:
-            from cudnndiag.live.replay.one_case import Depth
-            from cudnndiag.live.replay.whole_log import replay as run_again
-            from cudnndiag.live.replay.whole_log import replayable
+        if text is not None:
+            diagnosis = diagnose_text(read_text(text, readers()))
+        else:
+            diagnosis = diagnose_text(read_paths([fspath(path) for path in paths], readers(), progress))
+        if (replay or every or speed) and not diagnosis.interrupted:
+            from cudnndiag.live.replay import Depth, replayable
+            from cudnndiag.live.replay import replay as run_again
             from cudnndiag.live.session import Session
-            from cudnndiag.live.speed.layers import add_speed
+            from cudnndiag.live.speed.search import add_speed
 
             with Session(settings) as session:
                 if replay or every:
                     depth = Depth.EVERY_ENGINE if every else Depth.LOGGED_ENGINES
-                    run_again(report, replayable(report), session, progress, depth)
+                    run_again(diagnosis, replayable(diagnosis), session, progress, depth)
                     session.save_trace(log)
                 if speed:
-                    add_speed(report, session, budget, progress, of_program=True)
-        add_next_steps(report)
+                    add_speed(diagnosis, session, budget, progress, of_program=True)
+        add_next_steps(diagnosis)
         if paths:
-            replayed = ["--all" if every else "--replay"] * bool(replay or every) + ["--speed"] * speed
-            replayed += words_of([settings]) if replayed else []
-            report.command = " ".join(["cudnndiag log", *(shell_path(fspath(path)) for path in paths), *replayed])
-        return report
+            replayed = switches({"--all": every, "--replay": replay and not every, "--speed": speed})
+            if replayed:
+                replayed += words_of([settings])
+            diagnosis.command = " ".join(["cudnndiag log", *(shell_path(fspath(path)) for path in paths), *replayed])
+        return conclude(diagnosis)
 
     inputs = chain(paths, inputs_of_settings([settings]))
     return with_saved_log(save_log if replay or every else None, inputs, force, work)
@@ -189,10 +195,11 @@ def check(
     """
     import shlex
 
-    from cudnndiag.commands.checking import check_suite
+    from cudnndiag.commands.check import CheckOptions, check_suite
+    from cudnndiag.core.suites import Suite
     from cudnndiag.core.words import commas
     from cudnndiag.models.inputs import files_of, is_onnx, onnx_suite, read_shapes
-    from cudnndiag.ops.suite import Suite, layers_in_memory, read_suite
+    from cudnndiag.ops.suite_files import layers_in_memory, read_suite
 
     path = fspath(suite) if isinstance(suite, str | PathLike) else None
     given = None if isinstance(suite, str | PathLike | None) else Suite(layers_in_memory(suite))
@@ -208,21 +215,10 @@ def check(
     words = [shell_path(path)] if path else []
     words += [f"--input-shape {shlex.quote(f'{name}={commas(sizes)}')}" for name, sizes in shapes.items()]
     words += [f"--baseline {shell_path(fspath(baseline))}"] if baseline is not None else []
-    words += ["--all"] * every + ["--speed"] * speed + words_of(as_list(settings))
-    return check_suite(
-        load,
-        as_list(settings),
-        inputs=files_of(path),
-        command=None if given else " ".join(["cudnndiag check", *words]),
-        every=every,
-        speed=speed,
-        budget=budget,
-        baseline=baseline,
-        emit_suite=emit_suite,
-        save_log=save_log,
-        force=force,
-        progress=progress,
-    )
+    words += switches({"--all": every, "--speed": speed}) + words_of(as_list(settings))
+    options = CheckOptions(every, speed, budget, baseline, emit_suite, save_log, force, progress)
+    command = None if given else " ".join(["cudnndiag check", *words])
+    return check_suite(load, as_list(settings), options, files_of(path), command)
 
 
 def check_model(
@@ -244,20 +240,10 @@ def check_model(
     The module and its inputs may be on the CPU, on the meta device or on a GPU, and are left as they were. Training
     mode, `requires_grad`, `no_grad` and autocast count as they stand at this call. The other keywords are `check`'s.
     """
-    from cudnndiag.commands.checking import check_suite
+    from cudnndiag.commands.check import CheckOptions, check_suite
     from cudnndiag.models.inputs import torch_suite
 
     if any(isinstance(each, Settings) for each in inputs):
         raise InputError("check_model takes its settings by keyword: check_model(module, x, settings=...).")
-    return check_suite(
-        lambda environments: torch_suite(module, inputs, kwargs or {}, environments()),
-        as_list(settings),
-        every=every,
-        speed=speed,
-        budget=budget,
-        baseline=baseline,
-        emit_suite=emit_suite,
-        save_log=save_log,
-        force=force,
-        progress=progress,
-    )
+    options = CheckOptions(every, speed, budget, baseline, emit_suite, save_log, force, progress)
+    return check_suite(lambda known: torch_suite(module, inputs, kwargs or {}, known()), as_list(settings), options)

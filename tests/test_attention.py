@@ -12,6 +12,7 @@ from cudnndiag.core.results.evidence import Environment
 from cudnndiag.ops.attention.attention import LAYOUTS, MASKS, TYPES, Attention
 from cudnndiag.ops.attention.operation import OPERATION
 from cudnndiag.ops.attention.rules import candidates, frameworks, frontend
+from cudnndiag.ops.attention.samples import random_problem
 from cudnndiag.ops.command_lines import command_of
 from tests.support import ROOT, codes, convs_of, report_of, run, validated
 from tests.support.graphs import log_text
@@ -177,7 +178,9 @@ def test_a_fix_is_clear_of_what_it_mends(flags, code):
     assert (report.verdict, bool(runnable)) == ("failed", True)
     for fix in runnable:
         left = {
-            each.code for problem in convs_of(fix.command) for each in OPERATION.obstacles(problem, "graph", HOPPER)
+            each.code
+            for problem in convs_of(fix.command)
+            for each in OPERATION.rules.obstacles(problem, "graph", HOPPER)
         }
         assert left <= set(codes(report)) - {code}, fix.command
         assert "f32" not in fix.command
@@ -187,7 +190,9 @@ def test_a_fix_is_clear_of_what_it_mends(flags, code):
 
 def test_the_engine_for_wide_heads_on_blackwell_is_not_guessed():
     (backward,), blackwell = passes_of("--shape 2,4,64,256 --pass bwd"), Environment("9.23.0", sm=100)
-    outcomes = [OPERATION.answer_unasked(backward, "graph", blackwell, on_gpu).outcome for on_gpu in (False, True)]
+    outcomes = [
+        OPERATION.predictions.without_asking(backward, "graph", blackwell, on_gpu).outcome for on_gpu in (False, True)
+    ]
     assert outcomes == ["predicted", "skipped"]
 
 
@@ -204,7 +209,7 @@ def test_the_engine_for_wide_heads_on_blackwell_is_not_guessed():
 )
 def test_strides_must_be_aligned(shape, role, strides, found):
     problem = passes_of(f"--shape {shape} --pass bwd")[0].but(strides=((role, strides),))
-    assert [each.code for each in OPERATION.obstacles(problem, "graph", HOPPER)] == found
+    assert [each.code for each in OPERATION.rules.obstacles(problem, "graph", HOPPER)] == found
 
 
 def test_a_logged_execution_with_misaligned_strides_fails():
@@ -256,13 +261,13 @@ def test_notes_go_by_the_versions(flags, version, pytorch, who):
 
 def random_cases(seed, count=300, **fixed):
     random = Random(seed)
-    return [OPERATION.random_problem(random, fixed, HOPPER) for _ in range(count)]
+    return [random_problem(random, fixed, HOPPER) for _ in range(count)]
 
 
 def test_random_cases_are_valid_varied_and_seeded():
     cases = random_cases(1)
     assert cases == random_cases(1) != random_cases(2)
-    assert [each for each in cases if not each.well_formed or OPERATION.obstacles(each, "graph", HOPPER)] == []
+    assert [each for each in cases if not each.well_formed or OPERATION.rules.obstacles(each, "graph", HOPPER)] == []
     assert len({(each.mask, each.pass_, each.dtype, each.layout) for each in cases}) == 24
     assert all(any(getattr(each, name) for each in cases) for name in ("window", "bias", "padded", "dropout"))
     assert {(each.dtype, each.mask) for each in random_cases(1, 20, dtype="f16", mask="causal")} == {("f16", "causal")}
@@ -289,13 +294,13 @@ def test_resizing_takes_the_bias_and_the_lengths_along():
 
 def test_the_json_says_that_rules_answered():
     code, report = report_of("attention --shape 2,8,64,64 --kv-heads 2 --mask causal --window 9 --target h200")
-    schema = json.loads((ROOT / "cudnndiag/data/report.schema.json").read_text())["$defs"]["attention"]
+    schema = json.loads((ROOT / "cudnndiag/data/report.schema.json").read_text())["$defs"]
     forward, backward = report["attentions"]
     assert (code, report["evidence"], report["convolutions"]) == (0, "rules", [])
     assert any("rules answer" in notice for notice in report["notices"])
     assert (forward["pass"], backward["pass"], backward["k"], backward["window"]) == ("fwd", "bwd", [2, 2, 64, 64], 9)
     assert [(each["by"], each["verified"]) for each in forward["attempts"]] == [("rules", False)]
-    assert set(forward) <= set(schema["properties"])
+    assert set(forward) <= {*schema["attention"]["properties"], *schema["case"]["properties"]}
 
 
 @pytest.mark.parametrize("flags", ["--dtype f32", "--engine 1"])

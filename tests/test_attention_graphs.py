@@ -7,7 +7,7 @@ import pytest
 from cudnndiag.core.cudnn.status import version_number
 from cudnndiag.core.settings import Settings
 from cudnndiag.live.session import Session
-from cudnndiag.ops.attention.graphs import wired
+from cudnndiag.ops.attention.graphs import graph_of
 from tests.support.graphs import graphs_in, log_text
 from tests.test_attention import passes_of, random_cases
 from tests.test_check import other_cudnn
@@ -38,7 +38,7 @@ def without_uids(graph):
 def test_our_graphs_are_those_of_pytorch(name):
     flags, version = LOGGED[name]
     for attention, logged in zip(passes_of(flags), graphs_in(log_text(name)), strict=True):
-        ours, theirs = without_uids(wired(attention, version).graph), without_uids(logged)
+        ours, theirs = without_uids(graph_of(attention, version).graph), without_uids(logged)
         assert (list(ours - theirs), list(theirs - ours)) == ([], [])
 
 
@@ -47,8 +47,8 @@ def test_cudnn_finalizes_them(tmp_path, older):
     with Session(Settings(target="h200", cudnn=older and str(other_cudnn(older)))) as session:
         version = version_number(session.environment.cudnn_version)
         cases = random_cases(5, 25)
-        graphs = {wired(case, version).graph for case in cases}
-        graphs |= {wired(passes_of("--shape 2,4,64,64 --dropout 0.5")[0], version, dump_mask=True).graph}
+        graphs = {graph_of(case, version).graph for case in cases}
+        graphs |= {graph_of(passes_of("--shape 2,4,64,64 --dropout 0.5")[0], version, dump_mask=True).graph}
         for graph in graphs:
             session.run(graph, traced=True)
         session.save_trace(tmp_path / "cudnn.log")

@@ -9,8 +9,8 @@ import pytest
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.ops.attention.attention import dense_strides
 from cudnndiag.ops.attention.device.bench import AttentionBench
-from cudnndiag.ops.attention.graphs import wired
-from cudnndiag.worker.verify.buffers import Buffer
+from cudnndiag.ops.attention.graphs import graph_of
+from cudnndiag.worker.verify.bench import Buffer
 from tests.support import convs_of, reference
 from tests.support.attention_reference import results, visible
 
@@ -31,7 +31,7 @@ def armed(device, flags, pass_):
             reference.write(device, buffer.address, tensor, given["kept"])
             return buffer
 
-        bench = AttentionBench(device, attention, wired(attention, 91900), cleanup, mask)
+        bench = AttentionBench(device, attention, graph_of(attention, 91900), cleanup, mask)
         bench.prepare()
         assert bench.unchecked is None
         workspace = Buffer(device, cleanup, 64)

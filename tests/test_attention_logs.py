@@ -15,10 +15,10 @@ from cudnndiag.graph.from_json import graph_in
 from cudnndiag.graph.graph import Graph
 from cudnndiag.ops.attention.attention import Attention, Unverifiable
 from cudnndiag.ops.attention.command import describe
-from cudnndiag.ops.attention.graphs import wired
+from cudnndiag.ops.attention.graphs import graph_of
 from cudnndiag.ops.attention.operation import OPERATION
-from cudnndiag.ops.attention.random_cases import random_attention
 from cudnndiag.ops.attention.recognise import recognise
+from cudnndiag.ops.attention.samples import random_problem
 from tests.support import DATA, codes
 from tests.support.graphs import FINISHED, log_text
 
@@ -49,8 +49,8 @@ def edited(graph, uid, **changes):
 def test_what_we_build_is_recognised_as_what_it_was_built_from(version):
     random = Random(version)
     for _ in range(120):
-        attention = random_attention(random, {}, HOPPER)
-        graph, roles = wired(attention, version)
+        attention = random_problem(random, {}, HOPPER)
+        graph, roles = graph_of(attention, version)
         subject, assumed, as_logged = recognise(graph)
         assert (assumed, as_logged.graph, as_logged.tensors) == ((), graph, attention.tensors), attention
         assert dict(as_logged.roles).items() <= roles.items()
@@ -59,7 +59,7 @@ def test_what_we_build_is_recognised_as_what_it_was_built_from(version):
         # A graph holds no lengths, and with one head or one query it does not show the layout.
         unseen = {name: getattr(attention, name) for name in ("query_lengths", "kv_lengths", "scale", "layout")}
         assert subject.but(**unseen) == attention.but(deterministic=attention.deterministic and subject.pass_ == "bwd")
-        assert OPERATION.identity(recognise(graph.without_arguments()).subject) == OPERATION.identity(subject)
+        assert recognise(graph.without_arguments()).subject.identity() == subject.identity()
 
 
 def test_the_graphs_of_the_frontend_are_recognised():
@@ -68,7 +68,9 @@ def test_the_graphs_of_the_frontend_are_recognised():
     assert [(each.subject.mask, each.subject.pass_) for each in found] == [*zip(masks, ["fwd", "bwd"] * 5, strict=True)]
     for each in found:
         assert all(tensor.value is not None for tensor in each.as_logged.graph.tensors if tensor.by_value)
-    assert OPERATION.assumptions(found[0].as_logged) == "full sequence lengths, the usual scale and a window of 96"
+    assert (
+        OPERATION.wording.assumptions(found[0].as_logged) == "full sequence lengths, the usual scale and a window of 96"
+    )
 
 
 def test_alibi_a_right_bound_unequal_heads_and_dbias_are_never_verified():
@@ -94,7 +96,7 @@ def test_other_graphs_are_no_attention(name):
 
 @pytest.mark.parametrize("pass_", ["fwd", "bwd"])
 def test_a_graph_with_one_node_changed_is_not_verified(pass_):
-    graph = wired(one(mask="causal", window=9, dropout=0.25, kv_heads=2, **{"pass": pass_}), 91900).graph
+    graph = graph_of(one(mask="causal", window=9, dropout=0.25, kv_heads=2, **{"pass": pass_}), 91900).graph
     for index, node in enumerate(graph.nodes):
         if node.operation == "POINTWISE" and not (pass_ == "fwd" and index in _of_unused_stats(graph)):
             other = node._replace(
@@ -110,7 +112,7 @@ def _of_unused_stats(graph):
 
 
 def test_other_scalars_and_overlapping_tensors_are_not_verified():
-    graph, roles = wired(one(mask="causal", dropout=0.25), 91900)
+    graph, roles = graph_of(one(mask="causal", dropout=0.25), 91900)
     hidden, growth = (next(each.uid for each in graph.tensors if each.value == value) for value in (-1e999, 4 / 3))
     for changed in (
         edited(graph, hidden, value=-100.0),
@@ -124,14 +126,14 @@ def test_other_scalars_and_overlapping_tensors_are_not_verified():
 def test_strides_that_no_flag_gives_are_kept_for_the_replay():
     fused = (3 * 32768, 64, 3 * 256, 1)
     attention = one().but(strides=tuple((role, fused) for role in "qkv"))
-    subject, _, as_logged = recognise(wired(attention, 91900).graph)
+    subject, _, as_logged = recognise(graph_of(attention, 91900).graph)
     assert (subject, as_logged.strides) == (one(), attention.strides)
 
 
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_healthy_log_is_ok_and_has_one_entry_for_each_pass(name):
     report = diagnose_log(text=log_text(name))
-    passes = [case.subject.pass_ for case in report.cases]
+    passes = [case.conv.pass_ for case in report.cases]
     assert (report.verdict, passes) == ("ok", ["fwd"] if "inference" in name else ["fwd", "bwd"])
     for case in report.cases:
         assert case.executions and not case.assumed and isinstance(case.as_logged, Attention)
@@ -152,20 +154,20 @@ def test_a_failing_log_has_one_error(name, code, words, with_output):
 
 def test_hlo_gives_the_attention_that_the_log_gives():
     in_log, in_hlo = (diagnose_log(text=read("jax-attention-window")).cases for read in (log_text, sample))
-    assert [case.subject for case in in_hlo] == [case.subject.unpinned() for case in in_log]
-    assert in_hlo[0].subject.window == 64
+    assert [case.conv for case in in_hlo] == [case.conv.unpinned() for case in in_log]
+    assert in_hlo[0].conv.window == 64
 
 
 def test_an_error_that_quotes_hlo_is_about_that_call():
     call = sample("jax-attention-window").splitlines()[0].replace(",64]", ",36]")
     report = diagnose_log(text=f"XlaRuntimeError: INTERNAL: it could not be compiled: {call}")
-    assert (codes(report)[0], report.attentions[0].subject.q) == ("head-size", (2, 4, 512, 36))
+    assert (codes(report)[0], report.attentions[0].conv.q) == ("head-size", (2, 4, 512, 36))
 
 
 def test_the_log_of_the_frontend():
     report = diagnose_log(text=sample("frontend"))
     assert report.verdict == "ok"
-    assert [(case.subject.k, case.subject.mask, case.subject.engine) for case in report.attentions] == [
+    assert [(case.conv.k, case.conv.mask, case.conv.engine) for case in report.attentions] == [
         ((2, 2, 500, 128), "causal", engine) for engine in (2, 6)
     ]
 
@@ -251,7 +253,9 @@ def test_damaged_numbers_end_in_a_report(name):
 
 def notes(attention, environment=HOPPER, logged=False):
     case = Case(attention, [Attempt("graph", "ok", logged=logged)])
-    return [each.message for each in OPERATION.advice(case, attention, [], environment) if each.severity == "note"]
+    return [
+        each.message for each in OPERATION.rules.advice(case, attention, [], environment) if each.severity == "note"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from cudnndiag.core.results.evidence import Attempt, Check, Example
 from cudnndiag.graph import c_source
 from cudnndiag.graph.graph import Graph, GraphWithRoles, Node
 from cudnndiag.ops.attention import repro_c, repro_torch
-from cudnndiag.ops.attention.graphs import wired
+from cudnndiag.ops.attention.graphs import graph_of
 from tests.support import attention_reference as textbook
 from tests.support import conv_of, convs_of, run
 from tests.support.c_programs import compiled
@@ -49,7 +49,7 @@ def played(flags, folder, spoil=None, attempt=RAN):
 def test_the_program_builds_our_graph_and_accepts_the_textbook(tmp_path, flags):
     attention, done = attention_of(flags), played(flags, tmp_path)
     assert (done.code, "ok: 0 elements are wrong" in done.output) == (0, True), done.output
-    graph = wired(attention, VERSION).graph.without_arguments()
+    graph = graph_of(attention, VERSION).graph.without_arguments()
     assert (set(done.graphs[0].nodes), set(done.graphs[0].tensors)) == (set(graph.nodes), set(graph.tensors))
     assert done.shifts.get("bias", 0) == attention.bias_offset
     if attention.pass_ == "bwd":

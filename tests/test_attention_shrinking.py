@@ -25,7 +25,7 @@ def shrunk(monkeypatch):
         report = diagnose(passes_of(flags), Settings(), minimize=60)
         validated(json.loads(report.render("json")))
         assert report.cases[-1].minimized
-        return report, report.cases[-1].subject
+        return report, report.cases[-1].conv
 
     return shrunk
 
@@ -52,5 +52,5 @@ def test_a_bias_fault_is_mended_and_shrunk_to_what_it_needs(shrunk):
 )
 def test_joint_moves_leave_a_local_minimum(shrunk, monkeypatch, flags, is_wrong, most):
     assert shrunk(f"--shape {flags} --pass fwd", is_wrong)[1].length <= most
-    monkeypatch.setattr("cudnndiag.live.shrinking.shrinker.joint_moves", lambda problem, sizes: [])
+    monkeypatch.setattr("cudnndiag.live.shrinker.joint_moves", lambda problem, sizes: [])
     assert shrunk(f"--shape {flags} --pass fwd", is_wrong)[1].length > 1000

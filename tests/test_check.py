@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 
 from cudnndiag import InputError, Settings, check, diagnose
+from cudnndiag.commands.hunt import draw
 from cudnndiag.core.results.evidence import Environment
-from cudnndiag.live.random_cases import draw
-from cudnndiag.ops.suite import Layer, load_suite, parse_suite, suite_text
+from cudnndiag.core.suites import Layer
+from cudnndiag.ops.suite_files import parse_suite, read_suite, suite_text
 from tests.support import COMMAND, ENVIRONMENT, codes, convs_of, report_of, run, without_driver
 from tests.support.installations import Installation, other_cudnn
 from tests.support.strategies import small_convs
@@ -181,7 +182,7 @@ def test_a_mistake_names_the_case_and_the_key(text, words):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_suite_saved_on_windows(tmp_path, encoding):
     (tmp_path / "suite.toml").write_bytes(GOOD.replace("\n", "\r\n").encode(encoding))
-    assert load_suite(tmp_path / "suite.toml") == parse_suite(GOOD, "").layers
+    assert read_suite(tmp_path / "suite.toml").layers == parse_suite(GOOD, "").layers
 
 
 @given(small_convs())

@@ -1,6 +1,7 @@
 """Every cuDNN constant of ours against the installed headers."""
 
 import ctypes
+import enum
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from cudnndiag.core.cudnn import engine_names, status
 from cudnndiag.core.dtypes import ALL_DTYPES
 from cudnndiag.ops.conv.device.legacy_api import Performance
 from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES, MATH_TYPES, MODES
-from cudnndiag.worker.constants import HEADER_PREFIXES
+from cudnndiag.worker import constants
 from tests.support.c_programs import cudnn_folder
 
 
@@ -31,9 +32,30 @@ def values(headers):
     return found
 
 
-@pytest.mark.parametrize("kind", HEADER_PREFIXES, ids=lambda kind: kind.__name__)
-def test_enums(values, kind):
-    assert {name: values.get(HEADER_PREFIXES[kind] + name) for name in kind.__members__} == kind.__members__
+ENUM_PREFIXES = {
+    "Heuristics": "CUDNN_HEUR_MODE_",
+    "Note": "CUDNN_NUMERICAL_NOTE_",
+    "Behavior": "CUDNN_BEHAVIOR_NOTE_",
+    "Type": "CUDNN_TYPE_",
+    "Kind": "CUDNN_BACKEND_",
+    "Attr": "CUDNN_ATTR_",
+}
+
+
+def test_enums(values):
+    for kind in enum.IntEnum.__subclasses__():
+        if kind.__module__ == constants.__name__:
+            in_headers = {name: values.get(ENUM_PREFIXES[kind.__name__] + name) for name in kind.__members__}
+            assert in_headers == kind.__members__
+
+
+def test_tables_of_names(values):
+    tables = [
+        each for each in (*vars(constants).values(), *constants.SETTINGS.values()) if isinstance(each, constants.Names)
+    ]
+    assert len(tables) == 18
+    for table in tables:
+        assert {name: values.get(table.prefix + name) for name in table.numbers} == table.numbers
 
 
 def test_element_types(values):

@@ -6,9 +6,7 @@ import pytest
 
 from cudnndiag import InputError, Settings, diagnose
 from cudnndiag.core.resources import DATA as PACKAGE_DATA
-from cudnndiag.live.examine import examine
-from cudnndiag.ops.conv.simplify import elements
-from tests.support import DATA, codes, convs_of, report_of, run, without_driver
+from tests.support import DATA, codes, convs_of, examined, report_of, run, without_driver
 
 NAMED = json.loads((DATA / "named.json").read_text())
 # A runtime-compiled engine, and the workspace of a legacy algorithm: only a GPU knows.
@@ -19,7 +17,7 @@ NOT_PREDICTED = {"mixed-y32", "true-half-wgrad-algo1", "workspace-too-small"}
 @pytest.mark.parametrize("name", NAMED)
 def test_named_case(h200, name):
     case = NAMED[name]
-    report = examine(h200, convs_of(case["flags"]))
+    report = examined(h200, convs_of(case["flags"]))
     assert report.verdict == ("undetermined" if name in NOT_PREDICTED else case["verdict"])
     assert "Nothing was executed" in report.notices[0]
     assert not any(fix.proof == "executed" for finding in report.findings for fix in finding.fixes)
@@ -27,7 +25,7 @@ def test_named_case(h200, name):
         assert report.findings[0].category == case["category"]
     if report.verdict == "failed":
         fix = report.findings[0].fixes[0]
-        assert examine(h200, convs_of(fix.command)).verdict in (
+        assert examined(h200, convs_of(fix.command)).verdict in (
             "ok",
             "ok" if fix.proof == "predicted" else "undetermined",
         )
@@ -54,9 +52,9 @@ def test_named_case(h200, name):
     ],
 )
 def test_one_finding_states_the_rule_in_the_users_numbers(h200, flags, words):
-    report = examine(h200, convs_of(flags))
+    report = examined(h200, convs_of(flags))
     (finding,) = report.findings
-    assert (finding.convolutions, finding.fixes[0].proof) == ([0, 1, 2], "predicted")
+    assert (finding.cases, finding.fixes[0].proof) == (report.convolutions, "predicted")
     assert [each for each in words if each not in report.render()] == []
 
 
@@ -69,15 +67,15 @@ def test_one_finding_states_the_rule_in_the_users_numbers(h200, flags, words):
     ],
 )
 def test_sizes_in_another_order(h200, flags, fixed):
-    report = examine(h200, convs_of(flags))
+    report = examined(h200, convs_of(flags))
     position = 0 if "48,64,6" not in flags else -1  # the cause for an image, or else a hint
     assert codes(report)[position] == "shape-order"
     assert fixed in report.findings[position].fixes[0].command
 
 
 def test_a_fix_mends_every_fault_at_once(h200):
-    report = examine(h200, convs_of("--shape 2,8,9,9 --filter 4,3,3,3 --stride 0 --dtype f16 --filter-dtype f32"))
-    assert examine(h200, convs_of(report.findings[0].fixes[0].command)).verdict == "ok"
+    report = examined(h200, convs_of("--shape 2,8,9,9 --filter 4,3,3,3 --stride 0 --dtype f16 --filter-dtype f32"))
+    assert examined(h200, convs_of(report.findings[0].fixes[0].command)).verdict == "ok"
 
 
 def test_an_engine_of_another_architecture_is_not_blamed_on_the_installation():
@@ -86,34 +84,34 @@ def test_an_engine_of_another_architecture_is_not_blamed_on_the_installation():
 
 
 def test_fixes_that_keep_the_result_come_first(h200):
-    fixes = examine(h200, convs_of("--shape 2,8,9,9 --pad -1")).findings[0].fixes
+    fixes = examined(h200, convs_of("--shape 2,8,9,9 --pad -1")).findings[0].fixes
     assert [fix.changes_layer for fix in fixes] == [False, True]
 
 
 def test_cudnn_outranks_the_rules(h200, monkeypatch):
     monkeypatch.setitem(pytest.importorskip("cudnndiag.ops.conv.rules.dtype")._COMPUTE_TYPES, "f32", ("f64",))
-    report = examine(h200, convs_of("--shape 2,8,9,9 --api graph"))
+    report = examined(h200, convs_of("--shape 2,8,9,9 --api graph"))
     assert (report.verdict, report.findings) == ("ok", [])
 
 
 def test_a_refusal_that_no_rule_explains_is_narrowed_down(h200, monkeypatch):
     monkeypatch.setattr("cudnndiag.ops.conv.rules.dtype.unsupported", lambda *arguments: [])
-    (finding,) = examine(h200, convs_of("--shape 2,8,9,9 --api graph --compute f16")).findings
+    (finding,) = examined(h200, convs_of("--shape 2,8,9,9 --api graph --compute f16")).findings
     assert (finding.code, finding.category) == ("undetermined", "undetermined")
     assert "compute in f32" in [fix.summary for fix in finding.fixes if fix.proof == "predicted"]
 
 
 def test_a_known_fault_matches_only_where_its_engine_is_used(h200):
     layer = "--shape 3,128,28,28 --filter 8,128,3,3 --dtype bf16 --pass wgrad"
-    assert "known-fault" in codes(examine(h200, convs_of(f"{layer} --engine 70")))
-    assert codes(examine(h200, convs_of(layer))) == []
+    assert "known-fault" in codes(examined(h200, convs_of(f"{layer} --engine 70")))
+    assert codes(examined(h200, convs_of(layer))) == []
 
 
 def test_a_refusal_shrinks_to_its_essence():
     report = diagnose(convs_of("--shape 32,64,56,56 --filter 16,3,3,3 --pad 1"), Settings(target="h200"), minimize=600)
     smallest = report.convolutions[-1]
     assert smallest.minimized
-    assert elements(smallest.conv) < 10
+    assert smallest.conv.elements < 10
     assert "made smaller: filter channels 2" in report.findings[0].details[-2]
     assert "batch, input height" in report.findings[0].details[-1]
 

@@ -10,8 +10,8 @@ import cudnndiag
 from cudnndiag import InputError, Settings
 from cudnndiag.core.files import written
 from cudnndiag.core.resources import DATA as PACKAGE_DATA
-from cudnndiag.ops.conv.rules.errata import blocking
-from cudnndiag.ops.suite import load_suite
+from cudnndiag.ops.conv.engine_choice import errata_against
+from cudnndiag.ops.suite_files import read_suite
 from tests.support import DATA, run
 from tests.test_log import execution
 
@@ -68,7 +68,7 @@ def test_an_empty_file_and_an_earlier_result_are_replaced(here, command):
 
 
 def test_errata_and_devices_are_recognised(here):
-    (here / "errata.json").write_text(json.dumps(blocking("wgrad", 70), indent=2))
+    (here / "errata.json").write_text(json.dumps(errata_against("wgrad", 70), indent=2))
     assert written.ERRATA.is_at("errata.json") and written.DEVICE.is_at(PACKAGE_DATA / "devices/h200.json")
 
 
@@ -86,7 +86,7 @@ def test_an_emitted_suite_is_ours_until_it_is_edited(here):
     with pytest.raises(InputError, match="force=True"):
         cudnndiag.check("hand.toml", settings, emit_suite="again.toml")
     cudnndiag.check("hand.toml", settings, emit_suite="again.toml", force=True)
-    assert load_suite("again.toml") == load_suite("hand.toml")
+    assert read_suite("again.toml").layers == read_suite("hand.toml").layers
 
 
 @pytest.mark.parametrize("command", ["run --save-log old.log -- true", "attention --shape 2,2,8,36 --save-log old.log"])
@@ -118,7 +118,7 @@ def test_any_name_survives_an_emitted_suite(name):
     cudnndiag.check(
         [cudnndiag.convolution(name=name, shape=(2, 8, 9, 9))], Settings(target="h200"), emit_suite="s.toml"
     )
-    assert [layer.name for layer in load_suite("s.toml")] == [name]
+    assert [layer.name for layer in read_suite("s.toml").layers] == [name]
 
 
 def test_a_suite_in_a_code_page_and_without_a_filter(here):

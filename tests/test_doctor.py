@@ -14,7 +14,7 @@ from cudnndiag.commands.doctor import examine_installation
 from cudnndiag.core.results.evidence import Environment
 from cudnndiag.install import locate
 from cudnndiag.install.inventory import Inventory
-from cudnndiag.install.survey import Survey
+from cudnndiag.install.parts import Survey
 from cudnndiag.rules.installations import start_failures, surroundings
 from cudnndiag.worker import loadcheck
 from tests.support import codes, convs_of, report_of, without_driver

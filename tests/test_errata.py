@@ -4,23 +4,22 @@ import pytest
 
 from cudnndiag.core.results.evidence import Attempt, Environment
 from cudnndiag.core.results.finding import Finding, Fix
-from cudnndiag.core.results.report import Report
-from cudnndiag.live.attempts import attempt_of, relevant
-from cudnndiag.ops.conv.rules import errata
+from cudnndiag.live.session import attempt_of, relevant
+from cudnndiag.ops.conv.engine_choice import errata_against
 from cudnndiag.rules.attempts import known_faults, numerics
-from cudnndiag.rules.fixes.offers import errata_file
-from tests.support import conv_of
+from cudnndiag.rules.offers import errata_file
+from tests.support import conv_of, made_up_report
 
 VOLUME = "--shape 2,8,5,6,7 --api graph --pass dgrad"
 
 
 def report_with(*files):
     findings = [Finding("wrong-result", "", fixes=[Fix("", errata=file)]) for file in files]
-    return Report("failed", "executed", "", findings=findings)
+    return made_up_report("failed", "executed", "", findings=findings)
 
 
 def test_the_file_joins_the_offered_rules_and_repeats_those_of_pytorch():
-    offered = [errata.blocking("wgrad", 70), None, errata.blocking("dgrad", 78), errata.blocking("wgrad", 70)]
+    offered = [errata_against("wgrad", 70), None, errata_against("dgrad", 78), errata_against("wgrad", 70)]
     assert [tuple(rule.values())[1:] for rule in errata_file(report_with(*offered))["rules"]] == [
         ("ConvBwdFilter", 70, 8000, -1),
         ("ConvBwdData", 78, 8000, -1),

@@ -9,8 +9,7 @@ from cudnndiag import Settings, diagnose
 from cudnndiag.core.cudnn.status import STATUSES_8, STATUSES_9
 from cudnndiag.core.resources import table
 from cudnndiag.core.results.catalog import finding_entry, look_up
-from cudnndiag.live.examine import examine
-from tests.support import ROOT, codes, convs_of, run
+from tests.support import ROOT, codes, convs_of, examined, run
 
 FINDINGS = table("findings")
 
@@ -29,7 +28,7 @@ def check_example(code, report_on):
 def test_example(h200, code):
     def report_on(flags):
         target = re.search(r"--target (\w+)", flags)
-        return diagnose(convs_of(flags), Settings(target=target[1])) if target else examine(h200, convs_of(flags))
+        return diagnose(convs_of(flags), Settings(target=target[1])) if target else examined(h200, convs_of(flags))
 
     check_example(code, report_on)
 

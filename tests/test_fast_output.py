@@ -33,7 +33,7 @@ def test_a_paste_amid_much_output_reads_as_it_does_alone(name):
     paste = (PASTES / name).read_text()
     alone, amid = diagnose_log(text=paste), diagnose_log(text=f"{chatter(5000)}{paste}\n{chatter(2000)}")
     assert (amid.verdict, codes(amid)) == (alone.verdict, codes(alone))
-    assert [case.subject for case in amid.cases] == [case.subject for case in alone.cases]
+    assert [case.conv for case in amid.cases] == [case.conv for case in alone.cases]
 
 
 @pytest.mark.parametrize("line", ["step 7 on cuda:0 loss nan", "Segmentation fault", "worker exit code 9"])

@@ -7,8 +7,8 @@ import pytest
 
 from cudnndiag import Settings, check, diagnose, diagnose_log
 from cudnndiag.commands.hunt import hunt
-from cudnndiag.ops.conv.simplify import elements
-from cudnndiag.ops.suite import Layer, suite_text
+from cudnndiag.core.suites import Layer
+from cudnndiag.ops.suite_files import suite_text
 from tests.support import DATA, codes, conv_of, convs_of, validated
 
 NAMED = json.loads((DATA / "named.json").read_text())
@@ -128,7 +128,7 @@ def test_a_wrong_gradient_shrinks(machine):
     smallest = report.convolutions[-1]
     assert smallest.minimized
     assert [attempt.outcome for attempt in smallest.attempts] == ["wrong"]
-    assert elements(smallest.conv) * 100 <= elements(conv)
+    assert smallest.conv.elements * 100 <= conv.elements
     assert "index = 70" in smallest.repro
     assert any("It stops failing" in detail for detail in report.findings[0].details)
     validated(json.loads(report.render("json")))
@@ -195,7 +195,7 @@ def test_a_hunt_groups_and_shrinks_what_it_finds(machine):
     near = convs_of("--shape 1,8,13,4 --filter 8,8,3,3 --pad 1 --stride 2 --dtype bf16 --pass wgrad")
     report = hunt(Settings(), seconds=900, seed=0, near=near, jobs=1, most_cases=4)
     finding = report.findings[0]
-    first, smallest = (report.convolutions[index] for index in finding.convolutions)
+    first, smallest = finding.cases
     assert (report.verdict, first.conv.engine, smallest.conv.engine, smallest.minimized) == ("failed", 70, 70, True)
     assert finding.fixes[0].proof == "executed"
     validated(json.loads(report.render("json")))

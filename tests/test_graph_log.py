@@ -9,10 +9,10 @@ from cudnndiag import diagnose_log
 from cudnndiag.core.settings import Settings
 from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.observed import Described, Observed
-from cudnndiag.logs.reader import readers
 from cudnndiag.logs.trace.log_reader import LogReader
-from cudnndiag.ops.graph.outline import Operand, Outline, OutlinedNode
-from cudnndiag.ops.graph.shapes import mismatches
+from cudnndiag.ops.graph.operation import mismatches
+from cudnndiag.ops.graph.records import Operand, Outline, OutlinedNode
+from cudnndiag.ops.registry import readers
 from cudnndiag.render.as_json import to_dict
 from tests.support import DATA, codes, validated, without_driver
 from tests.support.graphs import FINISHED, log_text, recognise_nothing
@@ -44,7 +44,7 @@ def test_a_healthy_log_is_ok_with_one_entry_for_each_graph(name):
 
 
 def test_an_execution_gives_the_engine_and_the_scalars():
-    forward = diagnose_log(text=log_text("jax-attention-window")).cases[0].subject
+    forward = diagnose_log(text=log_text("jax-attention-window")).cases[0].conv
     assert (forward.engine, bool(forward.knobs)) == (2, True)
     assert {tensor.value for tensor in forward.tensors if tensor.by_value} == {0.125, 64, float("-inf")}
 
@@ -52,12 +52,12 @@ def test_an_execution_gives_the_engine_and_the_scalars():
 def test_a_drawing_in_the_next_batch_is_found():
     text = log_text("attention-dropout")
     observed = Observed()
-    reader = LogReader(observed)
+    reader = LogReader(observed, readers())
     for record in records_of(text):
         reader.read(record)
     reader.finish()
     ran_as = [execution.subject for entry in observed.entries.values() for execution in entry.executions]
-    assert ran_as == [case.subject for case in diagnose_log(text=text).cases]
+    assert ran_as == [case.conv for case in diagnose_log(text=text).cases]
 
 
 def test_two_threads_keep_their_own_graphs():
@@ -74,7 +74,7 @@ def test_two_threads_keep_their_own_graphs():
 @pytest.mark.parametrize("damage", [(r"GraphVisualize", "Other"), (r'"dim":\[', '"dim":["x",'), (r'"nodes":.*', "")])
 def test_without_its_json_a_graph_is_an_outline(damage):
     report = diagnose_log(text=re.sub(*damage, log_text("attention-mask-cross")))
-    assert (report.verdict, [type(case.subject) for case in report.cases]) == ("ok", [Outline] * 2)
+    assert (report.verdict, [type(case.conv) for case in report.cases]) == ("ok", [Outline] * 2)
     assert {"matmul", "exp", "reduction max"} <= set(to_dict(report)["graphs"][0]["nodes"])
 
 
@@ -122,7 +122,7 @@ def test_one_misaligned_execution_among_healthy_ones_is_the_one_to_replay():
     healthy = log_text("attention-inference")
     faulty = re.sub(r"(Uid=1: .*)00;", r"\g<1>04;", healthy)
     (case,) = diagnose_log(text=healthy + faulty + healthy).cases
-    assert (case.verdict, case.executions, case.subject.by_uid[1].offset) == ("failed", 3, 4)
+    assert (case.verdict, case.executions, case.conv.by_uid[1].offset) == ("failed", 3, 4)
 
 
 def test_a_convolutions_filter_is_checked_too():
@@ -134,25 +134,25 @@ def test_a_convolutions_filter_is_checked_too():
 def test_only_the_exact_fusion_is_left_to_conv():
     text = conv_log("torch-conv-bias-relu")
     (exact,) = diagnose_log(text=text).cases
-    assert (exact.subject.activation, exact.as_logged) == ("relu", None)
+    assert (exact.conv.activation, exact.as_logged) == ("relu", None)
     (clipped,) = diagnose_log(text=re.sub(r'"upperClip":[^,]*', '"upperClip":6.0', text)).cases
-    assert (clipped.subject.activation, len(clipped.as_logged.nodes)) == (None, 4)
+    assert (clipped.conv.activation, len(clipped.as_logged.nodes)) == (None, 4)
 
 
 def test_another_operation_can_recognise_a_graph(monkeypatch):
     known = Outline(())
     monkeypatch.setattr(readers()[0], "recognise", lambda graph: Described(known))
     (case,) = diagnose_log(text=log_text("attention-inference")).cases
-    assert (case.subject, type(case.as_logged), case.executions) == (known, Graph, 1)
+    assert (case.conv, type(case.as_logged), case.executions) == (known, Graph, 1)
 
 
 def test_a_healthy_replay_says_what_it_assumed_and_stays_ok(monkeypatch):
     asked = []
     script_worker(monkeypatch, lambda request: asked.append(request) or [ran(2, **UNCHECKED)])
     report = diagnose_log(text=log_text("attention-9.14"), replay=True)
-    assert (report.verdict, {case.standing for case in report.cases}) == ("ok", {"ran here, values not checked"})
+    assert (report.verdict, {case.replayed.value for case in report.cases}) == ("ok", {"ran here, values not checked"})
     assert "full sequence lengths" in report.cases[1].replay
-    assert [Graph.from_message(request["problem"]) for request in asked] == [case.subject for case in report.cases]
+    assert [Graph.from_message(request["problem"]) for request in asked] == [case.conv for case in report.cases]
 
 
 def test_a_fused_convolution_is_replayed_whole(monkeypatch):
@@ -170,7 +170,7 @@ def test_a_fused_convolution_is_replayed_whole(monkeypatch):
 def test_a_logged_failure_is_reproduced_or_not(monkeypatch, name, answer, standing):
     script_worker(monkeypatch, lambda request: [answer])
     report = diagnose_log(text=log_text(name), replay=True)
-    assert (report.verdict, report.cases[-1].standing) == ("failed", standing)
+    assert (report.verdict, report.cases[-1].replayed.value) == ("failed", standing)
 
 
 def test_a_replay_names_the_node_that_it_cannot_build(monkeypatch):
@@ -185,4 +185,4 @@ def test_a_replay_names_the_node_that_it_cannot_build(monkeypatch):
 @without_driver
 def test_a_target_does_not_predict_runtime_compiled_engines():
     report = diagnose_log(text=log_text("attention-dropout"), replay=Settings(target="h200"))
-    assert (report.verdict, {case.standing for case in report.cases}) == ("undetermined", {"not predicted"})
+    assert (report.verdict, {case.replayed.value for case in report.cases}) == ("undetermined", {"not predicted"})

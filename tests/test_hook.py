@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from cudnndiag.commands.suites import suite_of_program
+from cudnndiag.commands.emitted_suites import suite_of_program
 from cudnndiag.core.results.where import Where
 from tests.support import DATA, ROOT, codes, run, validated
 from tests.support.c_programs import cudnn_folder
@@ -92,9 +92,9 @@ def test_a_logs_operations_get_their_names_and_their_own_terms(tmp_path):
         """,
     )
     _, report = under_run(program)
-    named = {case.where[0].module: case for case in report.cases if case.where and case.subject.layer_pass == "fwd"}
+    named = {case.where[0].module: case for case in report.cases if case.where and case.conv.layer_pass == "fwd"}
     assert named["audio.1"].where == [Where("audio.1", "train.py", line_of(program, "self.audio(torch"))]
-    assert (len(named["audio.1"].subject.x), named["up"].subject.transposed) == (3, True)
+    assert (len(named["audio.1"].conv.x), named["up"].conv.transposed) == (3, True)
     assert sum(bool(case.where) for case in report.cases) == 6
     assert {"audio.1", "up"} <= {layer.name for layer in suite_of_program(report).layers}
     validated(json.loads(report.render("json")))
@@ -231,7 +231,7 @@ def test_a_new_backward_pass_is_seen_after_settling(tmp_path, settling, last):
     )
     finding = under_run(program)[1].findings[0]
     assert (finding.code, finding.places[0].module) == ("execution-fault", "0")
-    assert finding.cases[0].subject.pass_ != "fwd"
+    assert finding.cases[0].conv.pass_ != "fwd"
 
 
 @models

@@ -9,8 +9,10 @@ import pytest
 
 from cudnndiag import check, diagnose, diagnose_log
 from cudnndiag.core.results.evidence import Check
-from cudnndiag.ops.conv.device.graph_api import graph_planner
+from cudnndiag.ops.conv.graphs import graph_of
+from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.constants import Attr
+from cudnndiag.worker.engines import EnginePlanner
 from tests.support import DATA, conv_of, recording
 from tests.support.scripted import RIGHT, WRONG, ran, script_worker
 
@@ -91,7 +93,7 @@ class Listening:
 def test_each_tensor_of_a_graph_gets_its_own_pointer():
     conv, cudnn, pointers = conv_of(LAYER), Listening(), {"x": 256, "w": 512, "y": 768}
     with ExitStack() as cleanup:
-        graph_planner(cudnn, conv, cleanup)._execute(c_void_p(), pointers, 1024, 0)
+        EnginePlanner(Backend(cudnn, cleanup), graph_of(conv))._execute(c_void_p(), pointers, 1024, 0)
     *described, pack = cudnn.descriptors
     shapes = {
         each[Attr.TENSOR_UNIQUE_ID][0]: each[Attr.TENSOR_DIMENSIONS]

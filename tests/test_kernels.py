@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given
 
 from cudnndiag.core.results.evidence import Attempt
-from cudnndiag.live.attempts import _judged
+from cudnndiag.live.session import _judged
 from cudnndiag.ops.conv.conv import RESULTS
-from cudnndiag.ops.conv.device import TASK
 from cudnndiag.ops.conv.device.bench import MOST_SUMS, SOURCE, ConvBench
+from cudnndiag.ops.conv.device.task import TASK
 from cudnndiag.ops.conv.exactness import bias_gradient_as_conv
 from cudnndiag.rules.attempts.numerics import kind_of
 from cudnndiag.worker import compiler
 from cudnndiag.worker.job import Job
 from cudnndiag.worker.task import Machine
-from cudnndiag.worker.verify.buffers import Buffer
+from cudnndiag.worker.verify.bench import Buffer
 from tests.support import conv_of, reference
 from tests.support.strategies import small_convs
 

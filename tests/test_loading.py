@@ -11,7 +11,7 @@ import pytest
 from cudnndiag import Settings
 from cudnndiag.commands.doctor import examine_installation
 from cudnndiag.install import elf, locate, parts
-from cudnndiag.install.survey import Survey
+from cudnndiag.install.parts import Survey
 from cudnndiag.live.session import worker_settings
 from cudnndiag.rules.installations import surroundings
 from tests.support import codes, report_of, without_driver

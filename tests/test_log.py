@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.logs import PROGRAMS, paste_differences
 from cudnndiag import Settings, diagnose_log
-from cudnndiag.ops.suite import load_suite
+from cudnndiag.ops.suite_files import read_suite
 from tests.support import DATA, codes, conv_of, report_of, validated
 
 LOGS, PASTES = DATA / "logs", DATA / "pastes"
@@ -143,7 +143,7 @@ def test_a_failure_after_many_successes_is_a_failure_and_one_before_them_is_not(
 def test_only_the_first_fault_of_a_ruined_context_counts():
     fault = record("E", "cudnnConvolutionForward", "Error: CUDNN_STATUS_EXECUTION_FAILED; Reason: 700")
     report = diagnose_log(text=execution() + fault + execution().replace("[2,", "[5,") + fault)
-    assert [finding.convolutions for finding in report.findings if finding.severity == "error"] == [[0]]
+    assert [finding.cases for finding in report.findings if finding.severity == "error"] == [report.convolutions[:1]]
 
 
 def test_a_failing_call_that_is_no_convolution():
@@ -216,7 +216,7 @@ def test_a_replay_without_a_gpu_predicts():
 
 def test_the_suite_holds_what_was_found(tmp_path):
     code, report = report_of(f"log {LOGS}/torch-1d-3d-transposed-grouped.log.xz --emit-suite {tmp_path}/suite.toml")
-    convs = [conv for layer in load_suite(tmp_path / "suite.toml") for conv in layer.problems]
+    convs = [conv for layer in read_suite(tmp_path / "suite.toml").layers for conv in layer.problems]
     assert code == 0
     assert sorted((list(conv.x), conv.pass_) for conv in convs) == sorted(
         (each["x"], each["pass"]) for each in report["convolutions"]

@@ -125,9 +125,9 @@ def autotuning_log():
 
 def test_other_engines_of_a_graph_read_as_if_parsed_whole(monkeypatch):
     text = autotuning_log()
-    quick = read_text(text, readers=readers())
+    quick = read_text(text, readers())
     monkeypatch.setattr(known_calls, "_MOST_REMEMBERED", 0)
-    assert quick == read_text(text, readers=readers())
+    assert quick == read_text(text, readers())
 
 
 STAMPS = {
@@ -143,15 +143,16 @@ def test_timestamps_change_nothing(monkeypatch, stamp, extra):
     parts = re.split(r"(?m)^(?=[IWE]! CuDNN)", autotuning_log())[1:501]
     text = "".join([*parts[:300], extra + "\n", *parts[300:]])
     stamped = "".join(STAMPS[stamp](n, line) + "\n" for n, line in enumerate(text.splitlines()))
-    expected = read_text(text, readers=readers()).entries
+    expected = read_text(text, readers()).entries
     stripped = []
 
-    def noting(block, prefix):
-        stripped.append(as_clean_log(block, prefix))
-        return stripped[-1]
+    def noting(block, prefix=None):
+        records = as_clean_log(block, prefix)
+        stripped.append(prefix and records)
+        return records
 
     monkeypatch.setattr(scanner, "as_clean_log", noting)
-    assert read_text(stamped, readers=readers()).entries == expected
+    assert read_text(stamped, readers()).entries == expected
     assert any(stripped)
     assert (diagnose_log(text=stamped).verdict == "ok") == (not extra)
 

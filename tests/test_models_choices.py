@@ -28,21 +28,21 @@ def usual_mode():
 
 @pytest.mark.parametrize(("position", "call"), list(enumerate(ATTENTIONS)), ids=str)
 def test_attention(position, call):
-    from cudnndiag.models import torch_calls, torch_choice
+    from cudnndiag.models import torch_calls
 
     passed, gradients = torch_calls.as_passed(attention_arguments(call)), torch_calls.Gradients(False, False)
     for environment, sent in answers(position):
-        reason = torch_choice.against_attention(passed, gradients, environment)
+        reason = torch_calls.against_attention(passed, gradients, environment)
         assert (reason is None) == sent, (environment, reason)
 
 
 @pytest.mark.parametrize(("position", "call"), list(enumerate(CONVOLUTIONS, len(ATTENTIONS))), ids=str)
 def test_convolution(position, call):
-    from cudnndiag.models import torch_calls, torch_choice
+    from cudnndiag.models import torch_calls
 
     layer = torch_calls.convolution("convolution", convolution_arguments(call), torch_calls.Gradients(False, False))
     for environment, sent in answers(position):
         # Before 2.9, large layers go by the cuDNN that the wheel was built with, and not by the stated one.
         if max(layer["shape"]) < 9000 or version_tuple(environment.frameworks["PyTorch"]) >= (2, 9):
-            reason = torch_choice.against_convolution(layer, environment)
+            reason = torch_calls.against_convolution(layer, environment)
             assert (reason is None) == sent, (environment, reason)

@@ -15,7 +15,7 @@ def test_layers_in_memory_and_paths(tmp_path):
     report = check(layers, H200, emit_suite=tmp_path / "suite.toml")
     assert (report.verdict, len(report.cases), report.command) == ("ok", 4, None)
     again = check(tmp_path / "suite.toml", H200)
-    assert [case.subject for case in again.cases] == [case.subject for case in report.cases]
+    assert [case.conv for case in again.cases] == [case.conv for case in report.cases]
     with pytest.raises(InputError, match="overwrite"):
         check(tmp_path / "suite.toml", H200, emit_suite=tmp_path / "suite.toml")
 

@@ -7,7 +7,7 @@ import pytest
 
 import cudnndiag
 from cudnndiag.models.inputs import onnx_suite
-from cudnndiag.ops.suite import load_suite
+from cudnndiag.ops.suite_files import read_suite
 from tests.support import codes, report_of, run
 
 onnx = pytest.importorskip("onnx")
@@ -61,7 +61,7 @@ def input_sizes(suite):
 )
 def test_padding(kind, attributes, pads, result, tmp_path):
     report = cudnndiag.check(saved(tmp_path, [conv(kind=kind, **attributes)]), H200)
-    (layer,) = (case.subject for case in report.cases)
+    (layer,) = (case.conv for case in report.cases)
     assert (layer.pad + layer.post_pad, (layer.x if layer.transposed else layer.y)[2:]) == (pads, result)
     assert report.verdict == "ok", report.render()
 
@@ -85,7 +85,9 @@ def test_open_sizes_external_weights_and_the_command(tmp_path):
     code, report = report_of(f"check model.onnx {flags} --emit-suite s.toml", cwd=tmp_path)
     assert (code, report["convolutions"][0]["where"][0]["module"]) == (0, "to-y")
     assert report["command"] == f"cudnndiag check model.onnx {flags}"
-    assert [(each.name, each.problems[0].x) for each in load_suite(tmp_path / "s.toml")] == [("to-y", (3, 8, 9, 9))]
+    assert [(each.name, each.problems[0].x) for each in read_suite(tmp_path / "s.toml").layers] == [
+        ("to-y", (3, 8, 9, 9))
+    ]
 
 
 def test_subgraphs_and_functions(tmp_path):
@@ -230,7 +232,7 @@ SMALL = [
 )
 def test_only_the_branch_that_is_taken_is_judged(condition, tmp_path):
     report = cudnndiag.check(saved(tmp_path, choice(*condition)), H200)
-    sizes = {case.name: case.subject.x for case in report.cases}
+    sizes = {case.name: case.conv.x for case in report.cases}
     assert (report.verdict, sizes) == ("ok", {"to-good": (2, 4, 9, 10), "to-after": (2, 4, 7, 8)})
 
 
@@ -280,7 +282,7 @@ def test_no_operator_is_skipped_silently(kind, attributes, verdict, tmp_path):
 
 
 def test_external_weights_are_not_loaded(tmp_path):
-    from cudnndiag.models.onnx_file import read_model
+    from cudnndiag.models.onnx_walk import read_model
 
     path = saved(tmp_path, [conv()], w=(4096, 4, 3, 3), save_as_external_data=True, location="weights")
     assert read_model(path).ByteSize() < 500

@@ -10,7 +10,7 @@ import pytest
 import cudnndiag
 from cudnndiag.core.results.evidence import Environment
 from cudnndiag.models.inputs import torch_suite
-from cudnndiag.ops.suite import load_suite
+from cudnndiag.ops.suite_files import read_suite
 from tests.support import ROOT, codes, validated
 
 torch = pytest.importorskip("torch")
@@ -63,8 +63,8 @@ def test_a_unet_is_checked_named_and_emitted(device, tmp_path):
     assert [each["module"] for each in cases[2]["where"]] == ["blocks.0.body.0", "blocks.1.body.0"]
     place = cases[2]["where"][0]
     assert "self.body(x)" in (ROOT / place["file"]).read_text().splitlines()[place["line"] - 1]
-    emitted = [(layer.name, each) for layer in load_suite(path) for each in layer.problems]
-    assert emitted == [(case.name, case.subject) for case in report.cases]
+    emitted = [(layer.name, each) for layer in read_suite(path).layers for each in layer.problems]
+    assert emitted == [(case.name, case.conv) for case in report.cases]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_grouped_heads_and_masks():
     assert found(model, x).layers[0].problems == cudnndiag.attention(**flags, mask="causal")
     report = cudnndiag.check_model(model, x, kwargs={"mask": torch.ones(2, 1, 1, 48).bool()}, settings=H200)
     wanted = cudnndiag.attention(**flags, bias_shape="2,1,48,48", bias_strides="48,48,0,1")
-    assert (report.verdict, [case.subject for case in report.cases]) == ("ok", wanted)
+    assert (report.verdict, [case.conv for case in report.cases]) == ("ok", wanted)
     assert not found(model, x, sm=75).layers
 
 
@@ -248,7 +248,7 @@ def test_a_large_batch_goes_by_the_version_of_pytorch(version, found_codes, monk
 def test_wide_heads_on_blackwell_are_checked():
     q, v = queries(2, 4, 64, 192, requires_grad=True), queries(2, 4, 64, 128)
     report = cudnndiag.check_model(Calls(attend), q, q, v, settings=cudnndiag.Settings(target="sm100"))
-    assert (report.verdict, [case.subject.pass_ for case in report.cases]) == ("ok", ["fwd", "bwd"])
+    assert (report.verdict, [case.conv.pass_ for case in report.cases]) == ("ok", ["fwd", "bwd"])
 
 
 def test_a_layer_is_kept_if_any_compared_cudnn_is_given_it():
@@ -309,7 +309,7 @@ def test_an_exported_model_has_the_same_layers(tmp_path):
     torch.onnx.export(model, (torch.zeros(1, 3, 8, 8),), path, input_names=["x"], dynamic_axes=axes, dynamo=False)
     report = cudnndiag.check(path, H200, input_shapes={"x": (2, 3, 15, 20)})
     wanted = [layer.problems[0] for layer in found(model, torch.empty(2, 3, 15, 20)).layers]
-    assert (report.verdict, [case.subject for case in report.cases]) == ("ok", wanted)
+    assert (report.verdict, [case.conv for case in report.cases]) == ("ok", wanted)
 
 
 def test_the_manuals_example(tmp_path, monkeypatch, capsys):
@@ -324,4 +324,4 @@ def test_on_a_gpu():
     with torch.autocast(device, dtype=torch.bfloat16):
         report = cudnndiag.check_model(unet().to(device), torch.empty(2, 3, 32, 32, device=device))
     assert (report.verdict, report.evidence) == ("ok", "executed")
-    assert {case.subject.dtype for case in report.cases} == {"bf16"}
+    assert {case.conv.dtype for case in report.cases} == {"bf16"}

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from cudnndiag import diagnose_log
-from cudnndiag.commands.suites import suite_of_program
+from cudnndiag.commands.emitted_suites import suite_of_program
 from cudnndiag.core.results.where import Where
-from cudnndiag.render import names
+from cudnndiag.render import personal_names
 from cudnndiag.render.safe import safe, safe_command
 from tests.test_log import execution
 
@@ -23,7 +23,7 @@ def as_user(monkeypatch, tmp_path):
         monkeypatch.setenv("USER", user)
         monkeypatch.setenv("HOME", f"/home/{user}")
         for name in ("_home", "_user", "_host"):
-            monkeypatch.setattr(names, name, getattr(names, name).__wrapped__)
+            monkeypatch.setattr(personal_names, name, getattr(personal_names, name).__wrapped__)
 
     return log_in
 

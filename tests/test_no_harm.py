@@ -13,14 +13,14 @@ import tempfile
 import pytest
 
 import cudnndiag
-from cudnndiag import InputError, Report, Settings
+from cudnndiag import InputError, Settings
 from cudnndiag.cli import output
 from cudnndiag.cli.main import dispatch
 from cudnndiag.core.files import atomic
 from cudnndiag.core.resources import DATA
 from cudnndiag.live.session import Session
 from cudnndiag.live.workers import scratch
-from tests.support import COMMAND, ENVIRONMENT, conv_of, run
+from tests.support import COMMAND, ENVIRONMENT, conv_of, made_up_report, run
 from tests.test_log import execution
 
 
@@ -140,9 +140,9 @@ def test_a_file_that_cannot_be_renamed_over_is_rewritten(tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("rules", [None, {"version": 1, "rules": []}])
 def test_errata_rules_are_saved_if_there_are_any(here, monkeypatch, capsys, rules):
-    monkeypatch.setattr("cudnndiag.rules.fixes.offers.errata_file", lambda report: rules)
+    monkeypatch.setattr("cudnndiag.rules.offers.errata_file", lambda report: rules)
     flags = {"save_errata": "errata.json", "output": None, "format": "text", "fail_on": "error", "verbose": False}
-    assert output.deliver(Report("failed", "executed", "wrong values"), flags) == 1
+    assert output.deliver(made_up_report("failed", "executed", "wrong values"), flags) == 1
     assert ("are in errata.json" if rules else "no errata rule") in capsys.readouterr().out
     saved = here / "errata.json"
     assert (json.loads(saved.read_text()) if saved.exists() else None) == rules

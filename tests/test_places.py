@@ -6,7 +6,6 @@ import pytest
 
 from cudnndiag import diagnose_log
 from cudnndiag.core.results.where import Where
-from cudnndiag.live.replay import logged_engines
 from cudnndiag.ops.conv.conv import Conv
 from tests.support import codes, report_of, validated
 from tests.support.scripted import WRONG, ran, script_worker
@@ -247,12 +246,12 @@ def script_algorithms(monkeypatch, wrong):
 def test_a_replay_covers_each_engine_that_ran(monkeypatch):
     asked = script_algorithms(monkeypatch, wrong=2)
     report = diagnose_log(text=with_algorithms(1, 1, 2, 0, 1), replay=True)
-    assert (asked[:3], codes(report)[0], report.cases[0].standing) == ([1, 2, 0], "wrong-result", "fails here")
+    assert (asked[:3], codes(report)[0], report.cases[0].replayed.value) == ([1, 2, 0], "wrong-result", "fails here")
 
 
 def test_a_replay_says_where_it_is_bounded(monkeypatch):
     asked = script_algorithms(monkeypatch, wrong=None)
-    monkeypatch.setattr(logged_engines, "MOST_ENGINES", 2)
+    monkeypatch.setattr("cudnndiag.live.replay.MOST_ENGINES", 2)
     report = diagnose_log(text=with_algorithms(1, 1, 1, 0, 2, 2), replay=True)
     assert (asked, "only the 2 most used" in report.cases[0].replay) == ([1, 2], True)
 

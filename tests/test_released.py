@@ -1,13 +1,15 @@
 """What users stored with a release still opens, and the report still has every field that it had."""
 
+import inspect
 import json
 
 import pytest
 
+import cudnndiag
 from cudnndiag import Settings, check
 from cudnndiag.core.resources import table
 from tests.support import DATA, validated
-from tests.support.interface import interface
+from tests.support.interface import documented_names, interface
 
 RELEASES = sorted((DATA / "released").iterdir())
 
@@ -36,3 +38,11 @@ def test_every_released_name_remains(folder):
         for owner, names in then[part].items()
     }
     assert {place: names for place, names in lost.items() if names} == {}
+
+
+def test_every_documented_name_is_there():
+    names = documented_names()
+    assert set(names) == set(cudnndiag.__all__) - {"InputError"}
+    for owner, shown in names.items():
+        thing = getattr(cudnndiag, owner)
+        assert set(shown) <= {*inspect.signature(thing).parameters, *dir(thing)}, owner

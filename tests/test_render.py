@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from cudnndiag import Attempt, Case, Finding, Fix, Report
+from cudnndiag import Attempt, Case, Finding, Fix
 from cudnndiag.core.results.evidence import Environment
 from cudnndiag.render import as_text, lines, safe
-from tests.support import conv_of, validated
+from tests.support import conv_of, made_up_report, validated
 
 HOSTILE = "[red]x[/] \x1b]0;title\x07 ``` @octocat <img src=x> ]]> [a](http://b) #1 \udcff \x00\n# forged"
 LONG_COMMAND = "cudnndiag conv" + " --pad 1" * 30
@@ -19,10 +19,19 @@ LONG_COMMAND = "cudnndiag conv" + " --pad 1" * 30
 
 def hostile_report():
     fix = Fix(HOSTILE, LONG_COMMAND, cudnn_call=HOSTILE)
-    finding = Finding("undetermined", HOSTILE, [HOSTILE], reason=HOSTILE, convolutions=[0], fixes=[fix], trace=HOSTILE)
     case = Case(conv_of("--shape 2,8,9,9"), [Attempt("graph", "refused", 1, reason=HOSTILE)] * 2, "failed", HOSTILE)
+    finding = Finding("undetermined", HOSTILE, [HOSTILE], reason=HOSTILE, cases=[case], fixes=[fix], trace=HOSTILE)
     environment = Environment("9.1.0", HOSTILE)
-    return Report("failed", "log", HOSTILE, environment, [case], [finding], [HOSTILE], every_attempt=True)
+    return made_up_report(
+        "failed",
+        "log",
+        HOSTILE,
+        environment=environment,
+        cases=[case],
+        findings=[finding],
+        notices=[HOSTILE],
+        every_attempt=True,
+    )
 
 
 class Terminal(io.TextIOWrapper):
@@ -84,7 +93,7 @@ def test_json_and_junit_are_well_formed():
 
 @pytest.mark.parametrize(("verdict", "tag"), [("failed", "failure"), ("undetermined", "error")])
 def test_junit_is_never_green_for_a_verdict_that_is_not_ok(verdict, tag):
-    report = Report(verdict, "rules", "why", convolutions=[Case(conv_of("--shape 2,8,9,9"), verdict="ok")])
+    report = made_up_report(verdict, "rules", "why", cases=[Case(conv_of("--shape 2,8,9,9"), verdict="ok")])
     assert ElementTree.fromstring(report.render("junit")).find(f".//{tag}") is not None
 
 
@@ -125,7 +134,7 @@ def test_junit_is_never_green_for_a_verdict_that_is_not_ok(verdict, tag):
 )
 def test_no_format_shows_a_secret(text):
     finding = Finding("undetermined", text, [text], fixes=[Fix(text, text)], trace=text)
-    report = Report("failed", "log", text, findings=[finding], notices=[text], command=text)
+    report = made_up_report("failed", "log", text, findings=[finding], notices=[text], command=text)
     for name in ("text", "markdown", "json", "junit"):
         assert "hunter2" not in report.render(name)
 
@@ -147,7 +156,7 @@ def test_harmless_words_stay(text):
 @pytest.mark.parametrize("format", ["text", "markdown", "json", "junit"])
 def test_a_case_keeps_its_name(name, format):
     case = Case(conv_of("--shape 2,8,9,9"), verdict="ok", name=name)
-    report = Report("failed", "rules", f"{name} failed for someone@elsewhere", convolutions=[case])
+    report = made_up_report("failed", "rules", f"{name} failed for someone@elsewhere", cases=[case])
     text = report.render(format, verbose=True)
     assert text.replace("`", "").count(name) == 2
     assert "someone" not in text

@@ -10,8 +10,7 @@ import pytest
 from cudnndiag import Settings
 from cudnndiag.core.results.evidence import Environment
 from cudnndiag.install import locate, repairs
-from cudnndiag.live.checkup import Examination
-from cudnndiag.live.workers.library_loads import loader
+from cudnndiag.live.checkup import Checkup, loader
 from cudnndiag.rules.installations import start_failures
 from tests.support import without_driver
 from tests.support.tiny_cudnn import TinyEnvironment, cudnn_files, write_files, write_index
@@ -40,7 +39,7 @@ def examine(env, cudnn=None, driver="13.0", sm=90):
         return [start_failures.no_cudnn(python, machine)]
     session = SimpleNamespace(copy=copy, python=python, environment=machine, on_gpu=True, settings=Settings())
     with loader(30) as libraries:
-        examination = Examination(session, libraries)
+        examination = Checkup(session, libraries)
         examination.files()
         examination.frameworks()
     return examination.findings

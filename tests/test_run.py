@@ -13,11 +13,12 @@ import sys
 import pytest
 
 from cudnndiag import Settings
+from cudnndiag.commands.conclude import conclude
 from cudnndiag.commands.run import diagnose_watched
-from cudnndiag.core.results.report import no_progress
-from cudnndiag.live.replay.one_case import Depth
+from cudnndiag.core.results.diagnosis import no_progress
+from cudnndiag.live.replay import Depth
 from cudnndiag.logs.observed import KernelFault
-from cudnndiag.rules.texts.logged import report_of as report_from
+from cudnndiag.rules.texts.logged import diagnose_text
 from cudnndiag.watch import mappings, spool, watching
 from tests.support import COMMAND, ENVIRONMENT, codes, report_of, run
 from tests.support.c_programs import cudnn_folder
@@ -121,7 +122,7 @@ def test_disk_space_is_given_back(monkeypatch, holes):
     if not holes:
         monkeypatch.setattr(spool, "_punch", lambda descriptor, length: False)
     watched = watching.watch([sys.executable, "-c", WRITER, execution()], 2, None)
-    (case,) = report_from(watched.observed).convolutions
+    (case,) = conclude(diagnose_text(watched.observed)).convolutions
     assert watched.code == 0
     assert case.executions >= 15_000  # emptying a file can lose what is written meanwhile
 
@@ -131,7 +132,7 @@ def test_a_backlog_is_dropped_but_not_its_end(tmp_path, monkeypatch):
     (tmp_path / "log").write_text(execution() * 2000 + execution().replace("[2,", "[7,"))
     watched = watching.Watched([])
     spool.Spool(tmp_path / "log", watched.observed).finish()
-    report = json.loads(report_from(watched.observed).render("json"))
+    report = json.loads(conclude(diagnose_text(watched.observed)).render("json"))
     assert report["convolutions"][-1]["x"][0] == 7
     assert (report["verdict"], "parts were skipped" in report["notices"][0]) == ("undetermined", True)
 

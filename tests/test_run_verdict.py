@@ -9,14 +9,14 @@ import pytest
 
 from cudnndiag import Settings, attention, diagnose, diagnose_log
 from cudnndiag.commands.run import diagnose_watched
+from cudnndiag.core.results.diagnosis import no_progress
 from cudnndiag.core.results.evidence import Attempt, Case, Suspect
-from cudnndiag.core.results.report import no_progress
-from cudnndiag.live.replay import whole_log
-from cudnndiag.live.replay.logged_engines import used_engines
-from cudnndiag.live.replay.one_case import Depth
+from cudnndiag.live import replay
+from cudnndiag.live.replay import Depth, used_engines
 from cudnndiag.live.workers.connection import StoppedError
 from cudnndiag.logs.hook_notes import Hooked, Sighting, Site
 from cudnndiag.logs.stream import read_text
+from cudnndiag.ops.registry import readers
 from cudnndiag.watch.watching import Watched
 from tests.support import DATA, codes, report_of, run
 from tests.support.scripted import FACTS, RIGHT, WRONG, ran, script_worker
@@ -31,14 +31,14 @@ MASKED = lzma.decompress((DATA / "graphs/attention-mask-cross.log.xz").read_byte
 
 
 def after(log, depth=Depth.USED_ENGINES, hooked=None, **more):
-    observed = read_text(log)
+    observed = read_text(log, readers())
     observed.hooked = hooked or observed.hooked
     return diagnose_watched(Watched(["program"], observed=observed, **more), Settings(), depth, no_progress)
 
 
 def verifying(log, **more):
     """What a hook notes that has found each pass of the log right."""
-    subjects = [case.subject for case in diagnose_log(text=log).cases]
+    subjects = [case.conv for case in diagnose_log(text=log).cases]
     right = [Sighting(Site([each]), (each.pass_,), "1", None, {"by_cudnn": True}) for each in subjects]
     return Hooked(verifying=True, pytorch="2.11.0", right=right, **more)
 
@@ -96,18 +96,18 @@ def test_the_budget_ends_the_replay_and_is_no_hang(monkeypatch):
 
     asked = on_a_gpu(monkeypatch, stalls_on_the_third)
     monkeypatch.setattr("cudnndiag.live.session.Worker.stop", lambda self: stopped.set())
-    monkeypatch.setattr(whole_log, "BUDGET_SECONDS", 0.5)
-    monkeypatch.setattr(whole_log, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(replay, "BUDGET_SECONDS", 0.5)
+    monkeypatch.setattr(replay, "_GRACE_SECONDS", 0)
     report = after(TWELVE_PASSES)
     assert (report.verdict, "2 verified, 10 not reached in 0.5 s" in report.summary) == ("ok", True)
-    monkeypatch.setattr(whole_log, "BUDGET_SECONDS", 0)
+    monkeypatch.setattr(replay, "BUDGET_SECONDS", 0)
     assert after(ENGINE_70).verdict == "undetermined"
     assert "12 verified" in after(TWELVE_PASSES, Depth.LOGGED_ENGINES).summary
 
 
 def test_a_fault_on_extreme_inputs_is_no_proof_against_a_program(monkeypatch):
-    keys = diagnose_log(text=MASKED).attentions[0].subject.kv_length
-    monkeypatch.setattr("cudnndiag.ops.attention.rules.known_faults._BLOCK", 2 * keys)
+    keys = diagnose_log(text=MASKED).attentions[0].conv.kv_length
+    monkeypatch.setattr("cudnndiag.ops.attention.rules.faults._BLOCK", 2 * keys)
     on_a_gpu(monkeypatch, lambda request: RIGHT | {"nan": 5} if request["problem"].get("pass_") == "bwd" else RIGHT)
     report = after(MASKED)
     assert (report.verdict, "--verify" in report.findings[0].fixes[0].command) == ("undetermined", True)

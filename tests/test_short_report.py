@@ -7,11 +7,11 @@ import textwrap
 
 import pytest
 
-from cudnndiag import Case, Finding, Fix, Report, Settings, check, diagnose, diagnose_log
+from cudnndiag import Case, Finding, Fix, Settings, check, diagnose, diagnose_log
 from cudnndiag.core.results.evidence import Environment
 from cudnndiag.core.results.where import Where
 from cudnndiag.install import system
-from tests.support import DATA, conv_of, convs_of, report_of, run
+from tests.support import DATA, conv_of, convs_of, made_up_report, report_of, run
 from tests.support.scripted import WRONG, ran, script_worker
 
 LOG = DATA / "logs/torch-conv-bias-relu.log.xz"
@@ -49,7 +49,9 @@ def test_a_crowded_failure_has_cause_place_and_fix_on_the_first_screen():
     leading = Finding("wrong-result", "the cause", ["a long detail " * 12] * 9, cases=cases, fixes=fixes, where=places)
     others = [Finding("undetermined", f"trouble {n}") for n in range(30)]
     notices = [f"Gap number {n}." for n in range(20)]
-    text = Report("failed", "log", "it failed", cases=cases, findings=[leading, *others], notices=notices).render()
+    text = made_up_report(
+        "failed", "log", "it failed", cases=cases, findings=[leading, *others], notices=notices
+    ).render()
     wanted = ("the cause", "encoder.stages.0.blocks.0.depthwise", "part0.py:17", "rank 0", "best fix", "best()")
     assert [part for part in wanted if part not in first_screen(text)] == []
     assert all(part in text for part in (*notices, "and 27 more errors"))
@@ -82,11 +84,10 @@ def test_the_table_that_was_asked_for_stays(monkeypatch):
 )
 def test_markdown_names_driver_system_and_framework(monkeypatch, tmp_path, first_line):
     (tmp_path / "version").write_text(f"{first_line}\nGCC version:  gcc version 111.4.0\n")
-    (tmp_path / "os-release").write_text('NAME=x\nPRETTY_NAME="Some Linux 7"\n')
     (tmp_path / "torch-2.7.1+cu126.dist-info").mkdir()
     (tmp_path / "torchvision-0.22.1.dist-info").mkdir()
     monkeypatch.setattr(system, "_DRIVER_FILES", (tmp_path / "absent", tmp_path / "version"))
-    monkeypatch.setattr(system, "_RELEASE_FILES", (tmp_path / "os-release",))
+    monkeypatch.setattr("platform.freedesktop_os_release", lambda: {"PRETTY_NAME": "Some Linux 7"})
     script_worker(monkeypatch, lambda request: [ran(0)])
     report = diagnose(convs_of("--shape 2,8,9,9 --api graph"))
     assert system.installed_frameworks([tmp_path]) == {"PyTorch": "2.7.1+cu126"}

@@ -6,11 +6,10 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from cudnndiag.logs.lines import scanner
-from cudnndiag.logs.lines.stamps import Cell, without_prefix
+from cudnndiag.commands.conclude import conclude
 from cudnndiag.logs.stream import read_text
-from cudnndiag.logs.trace.other_engines import OtherEngines
-from cudnndiag.rules.texts.logged import report_of
+from cudnndiag.ops.registry import readers
+from cudnndiag.rules.texts.logged import diagnose_text
 from tests.support import ROOT
 
 
@@ -23,7 +22,7 @@ def records(text):
 
 
 def speed_findings(text):
-    report = report_of(read_text(text))
+    report = conclude(diagnose_text(read_text(text, readers())))
     assert report.verdict == "ok"
     return [finding for finding in report.findings if finding.category == "speed"]
 
@@ -101,7 +100,7 @@ def test_a_fall_back_when_short_of_memory():
     assert finding.code == "late-engine"
     assert "data gradient fell back to engine 1 after 40 plans" in finding.message
     assert "Engine 1 ran 4 times. The search took 1.2 s." in finding.details[0]
-    assert [case.subject.pass_ for case in finding.cases] == ["dgrad", "wgrad"]
+    assert [case.conv.pass_ for case in finding.cases] == ["dgrad", "wgrad"]
     assert speed_findings(recorded("enough-memory")) == []
 
 
@@ -118,49 +117,3 @@ def test_plans_that_cudnn_refused_were_not_passed_over():
         return record + record.partition("\n")[0] + "\n" + status + record[record.index("i! Time") :]
 
     assert speed_findings("".join(map(refused, records(recorded("short-of-memory"))))) == []
-
-
-def test_other_engines_of_a_graph_read_as_if_parsed_whole(monkeypatch):
-    text = recorded("autotuned-lengths")
-    quick = read_text(text)
-    monkeypatch.setattr(OtherEngines, "remember", lambda *_: None)
-    assert quick == read_text(text)
-
-
-STAMPS = {
-    "github": lambda n, line: f"2025-03-01T{9 + n // 20000:02}:00:{n // 400 % 60:02}.{n:07}Z {line}",
-    "trimmed": lambda n, line: f"[09:00:{n // 400 % 60:02}] {line}".rstrip(),
-    "kubernetes": lambda n, line: f"2025-03-01T09:00:00.{n * 10 + 1}Z stderr F {line}",
-}
-
-
-@pytest.mark.parametrize("stamp", STAMPS)
-@pytest.mark.parametrize("extra", ["", "Segmentation fault (core dumped)", "RuntimeError: CUDNN_STATUS_BAD_PARAM"])
-def test_timestamps_change_nothing(monkeypatch, stamp, extra):
-    parts = records(recorded("autotuned-lengths"))[:500]
-    text = "".join([*parts[:300], extra + "\n", *parts[300:]])
-    stripped = []
-    short_cut = scanner.Scanner._clean_behind_prefix
-
-    def noting(self, block):
-        stripped.append(short_cut(self, block))
-        return stripped[-1]
-
-    monkeypatch.setattr(scanner.Scanner, "_clean_behind_prefix", noting)
-    stamped = read_text("".join(STAMPS[stamp](n, line) + "\n" for n, line in enumerate(text.splitlines())))
-    assert any(stripped)
-    assert stamped.entries == read_text(text).entries
-    assert (report_of(stamped).verdict == "ok") == (not extra)
-
-
-@pytest.mark.parametrize("foreign", ["Killed", "Aborted! ", "09:00:02 Killed", "09:00:02 illegal instruction"])
-def test_any_other_line_stops_the_short_cut(foreign):
-    cells, lines = [Cell("09:00:01")], "09:00:02 i! a\n09:00:02 \n" * 31
-    assert without_prefix(lines, cells, is_spaced=True) == "i! a\n\n" * 31
-    assert without_prefix(f"{lines}{foreign}\n{lines}", cells, is_spaced=True) is None
-
-
-def test_another_writer_stops_the_short_cut():
-    cells = [Cell("rank0", is_name=True), Cell(":")]
-    assert without_prefix("rank0: i! a\n", cells, is_spaced=True) == "i! a\n"
-    assert without_prefix("rank0: i! a\nrank1: i! a\n", cells, is_spaced=True) is None

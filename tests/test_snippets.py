@@ -20,17 +20,18 @@ from cudnndiag.core.results.finding import Candidate
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.logs.hook_notes import Sighting, Site
 from cudnndiag.logs.observed import Misaligned
-from cudnndiag.ops.attention.operation import WAY_OUT
-from cudnndiag.ops.attention.rules import alignment, faults, frontend
+from cudnndiag.ops import causes
 from cudnndiag.ops.attention.rules import candidates as of_attention
+from cudnndiag.ops.attention.rules import faults, frontend
+from cudnndiag.ops.attention.rules.candidates import WAY_OUT
 from cudnndiag.ops.calls.call import Call
-from cudnndiag.ops.conv import replanning
-from cudnndiag.ops.conv.rules import algo, alternatives, axis_order, dims, layout
+from cudnndiag.ops.conv.engine_choice import tuning
+from cudnndiag.ops.conv.rules import algo, alternatives, dims, layout
 from cudnndiag.ops.conv.rules import candidates as of_conv
-from cudnndiag.ops.registry import operation_named
-from cudnndiag.rules.attempts import pointers
-from cudnndiag.rules.fixes import next_steps
-from cudnndiag.rules.fixes.candidates import completed
+from cudnndiag.ops.conv.rules.alternatives import _against_replanning
+from cudnndiag.ops.registry import operation_of_kind
+from cudnndiag.rules import offers
+from cudnndiag.rules.offers import completed
 from cudnndiag.rules.programs import own_tensors
 from tests.support import ROOT, conv_of
 
@@ -143,7 +144,7 @@ def attention_after_a_step():
             of_attention.with_other_layout(problem.but(layout="bshd")).pytorch,
             of_attention.with_repeated_heads(problem).pytorch,
             of_attention.with_dtype(problem, "f16").pytorch,
-            next(alignment.of_tensor("k", Tensor((5, 2, 9, 8), (180, 90, 10, 1), "f16"))).fixes[0].pytorch,
+            next(faults.misaligned_tensor("k", Tensor((5, 2, 9, 8), (180, 90, 10, 1), "f16"))).fixes[0].pytorch,
         ):
             after = ran(line, mask=mask, **tensors)
             got = SDPA(after["q"], after["k"], after["v"], after["mask"], enable_gqa=True)
@@ -283,10 +284,10 @@ def a_convolution_with_other_settings():
         assert (layer(torch.randn(change.problem.x)).shape, layer.weight.shape) == (change.problem.y, change.problem.w)
         lines.append(change.pytorch)
     assert keywords(change.jax.partition(",")[0]) == {"features": change.problem.w[0]}
-    (reordered,) = next(axis_order.misordered(conv_of("--shape 2,32,32,3 --filter 8,3,3,3"))).candidates
+    (reordered,) = next(layout.misordered(conv_of("--shape 2,32,32,3 --filter 8,3,3,3"))).candidates
     x = torch.randn(2, 32, 32, 3)
     same(ran(reordered.pytorch, x=x)["x"], x.movedim(-1, 1))
-    padding, _ = replanning.fixes("pad", {"height": 8}, True)
+    padding, _ = _against_replanning("pad", {"height": 8}, True)
     same(ran(padding.pytorch, x=x[:, :, :9])["x"], torch.cat([x[:, :, :9], torch.zeros(2, 32, 7, 3)], 2))
     return [*lines, change.jax, reordered.pytorch, padding.pytorch]
 
@@ -295,7 +296,7 @@ def a_convolution_with_other_settings():
 def switches():
     conv, cudnn = conv_of("--shape 2,8,9,9 --deterministic"), torch.backends.cudnn
     used, faster = Attempt("graph", "ok", 1), Attempt("graph", "ok", 2, notes=("TENSOR_CORE",))
-    tuned = alternatives.tuning(conv, Candidate("", conv, ""), used, faster, None)
+    tuned = tuning(conv, Candidate("", conv, ""), used, faster, None)
     backward = of_attention.with_other_backward(problem_and_tensors()[0])
     effects = {
         algo.relaxations(conv)[0].pytorch: lambda: not cudnn.deterministic,
@@ -303,18 +304,20 @@ def switches():
         alternatives._undetermined_order(conv).candidate.pytorch: lambda: not cudnn.deterministic,
         alternatives._tf32(conv).candidate.jax: lambda: jax.config.jax_default_matmul_precision == "tensorfloat32",
         tuned.pytorch: lambda: cudnn.benchmark and cudnn.allow_tf32,
-        f"torch.backends.cudnn.benchmark = True; {replanning.fixes('', {'width': 8}, True)[1].pytorch}": (
+        f"torch.backends.cudnn.benchmark = True; {_against_replanning('', {'width': 8}, True)[1].pytorch}": (
             lambda: not cudnn.benchmark
         ),
         backward.pytorch: torch.are_deterministic_algorithms_enabled,
-        next_steps.FIND_THE_NAN.pytorch: torch.is_anomaly_enabled,
+        offers.FIND_THE_NAN.pytorch: torch.is_anomaly_enabled,
         fixes_in_tables()["turn cuDNN off"]: lambda: not cudnn.enabled,
     }
     for line, holds in effects.items():
         with restoring_switches():
             ran(line)
             assert holds(), line
-    around = operation_named("calls").ways_out(Call(operation="rnn"), diagnose_log(text=RNN_TOO_LONG).findings[0])
+    around = operation_of_kind("calls").fixes.ways_out(
+        Call(operation="rnn"), diagnose_log(text=RNN_TOO_LONG).findings[0]
+    )
     inside = [around[0].pytorch.replace("...", "out = model(x)"), fixes_in_tables()["stay in eval mode"]]
     for line in inside:
         assert (ran(line, model=lambda x: cudnn.enabled, x=0)["out"], cudnn.enabled) == (False, True)
@@ -361,7 +364,7 @@ def calls_in_parts():
 def copies():
     sliced = torch.randn(4, 9)[:, 1:]
     packed = next(fix for each in table("calls")["reasons"] for fix in each["fixes"] if "pytorch" in fix)["pytorch"]
-    fresh = pointers.misaligned_pointer(Misaligned(1, "f32", (4, 8), 16, 4, False)).fixes[0].pytorch
+    fresh = causes.misaligned_pointer(Misaligned(1, "f32", (4, 8), 16, 4, False)).fixes[0].pytorch
     lines = {"x": packed, "tensor": fresh, "state": fixes_in_tables()["copy the state"]}
     (aligned, *_) = next(layout.misaligned(conv_of("--shape 2,8,9,9 --offset 1 --api legacy"), "legacy")).candidates
     for name, line in (*lines.items(), ("x", aligned.pytorch)):
@@ -454,8 +457,8 @@ CALLS_A_FRAMEWORK = re.compile(r"\b(?:torch|jnp|jax|F)\.[a-z]")
 
 def test_no_line_is_without_an_example():
     package, done = ROOT / "cudnndiag", "\n".join(line for run_example in EXAMPLES for line in run_example())
-    sources = [*package.glob("rules/*.py"), *package.glob("ops/*/rules/*.py"), *package.glob("ops/*/operation.py")]
-    literals = [text for file in (*sources, package / "ops/conv/replanning.py") for text in literals_in_source(file)]
+    sources = [file for folder in ("rules", "ops") for file in (package / folder).rglob("*.py")]
+    literals = [text for file in sources for text in literals_in_source(file)]
     literals += [text for file in package.rglob("*.toml") for text in literals_in_table(parse_toml(file.read_text()))]
     assert len(literals) > 100
     assert [text for text in literals if text not in done and not any(words in text for words in NOT_CODE)] == []

@@ -13,8 +13,8 @@ from cudnndiag import InputError, Settings, check, convolution, diagnose, diagno
 from cudnndiag.core.results.timing import Timing, is_really_faster
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.worker.conversion import SOURCE, ConversionPlanner, Relayout
+from cudnndiag.worker.job import Stopwatch
 from cudnndiag.worker.plan import Offer
-from cudnndiag.worker.stopwatch import Stopwatch
 from tests.support import DATA, codes, convs_of, report_of, run, validated, without_driver
 from tests.support.host_device import HostDevice
 from tests.support.scripted import RIGHT, WRONG, ran, script_worker
@@ -244,8 +244,7 @@ def test_a_suite_is_ranked_and_charted_by_time(gpu_with):
 def test_the_budget_goes_to_the_costliest_layer(gpu_with, monkeypatch):
     requests = gpu_with(by_batch)
     clock = type("Clock", (), {"monotonic": lambda: 100.0 * sum("survey_seconds" in each for each in requests)})
-    for module in ("layers", "search"):
-        monkeypatch.setattr(f"cudnndiag.live.speed.{module}.time", clock)
+    monkeypatch.setattr("cudnndiag.live.speed.search.time", clock)
     report = check(batches(2, 30, 8), speed=True, budget=50)
     assert [finding.saving_ms for finding in report.findings] == [29.5]
     assert "--budget" in report.notices[-1]

@@ -7,9 +7,8 @@ import shlex
 import pytest
 
 from cudnndiag import Settings, attention, check, convolution, diagnose
-from cudnndiag.core.gpus.cards import cards
-from cudnndiag.core.gpus.target import load_target, target_names
 from cudnndiag.core.resources import DATA, table
+from cudnndiag.core.targets import cards, load_target, target_names
 from tests.support import ROOT, codes, convs_of, report_of
 
 GIB = 1 << 30
@@ -191,7 +190,7 @@ def test_an_engines_workspace_counts():
     layer = "--shape 150,64,512,512 --dtype f16 --api graph --pass fwd"
     (roomy,) = diagnose(convs_of(layer), Settings(target="H100 PCIe")).cases
     (greedy,) = roomy.working
-    needed = (roomy.subject.bytes + greedy.workspace) >> 20
+    needed = (roomy.conv.bytes + greedy.workspace) >> 20
     assert greedy.workspace > 2 * GIB
 
     def on(mebibytes, flags=""):

@@ -9,12 +9,11 @@ import pytest
 
 from cudnndiag import InputError, Settings, attention, check, convolution, diagnose, diagnose_log
 from cudnndiag.commands.explain import explanation_of
-from cudnndiag.core.gpus.gpu_names import card_names
-from cudnndiag.core.gpus.target import load_target
 from cudnndiag.core.resources import DATA, table
 from cudnndiag.core.results.evidence import Environment
-from cudnndiag.ops.suite import parse_suite
-from cudnndiag.rules.attempts.architecture import unserved
+from cudnndiag.core.targets import card_names, load_target
+from cudnndiag.ops.suite_files import parse_suite
+from cudnndiag.rules.installations.start_failures import unserved
 from tests.support import codes, run
 
 H200 = Settings(target="h200")

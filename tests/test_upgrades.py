@@ -5,10 +5,13 @@ import json
 
 import pytest
 
-from cudnndiag import InputError, Settings, check, convolution, diagnose_log
-from cudnndiag.core.results.verdict import conclude
+from cudnndiag import InputError, Settings, check, convolution
+from cudnndiag.commands.conclude import conclude
 from cudnndiag.live import session
-from cudnndiag.live.side_by_side import side_by_side
+from cudnndiag.logs.stream import read_text
+from cudnndiag.ops.registry import readers
+from cudnndiag.rules.texts.logged import diagnose_text
+from cudnndiag.rules.upgrades.comparison import side_by_side
 from tests.support import codes, validated
 from tests.support.scripted import FACTS, RIGHT, WRONG, ran, script_worker
 from tests.test_log import execution
@@ -135,6 +138,7 @@ def test_a_damaged_time_is_bad_input(checked, baseline):
 
 @pytest.mark.parametrize("place", [0, 1])
 def test_each_version_must_earn_its_ok(place):
-    reports = [diagnose_log(text=execution()) for _ in range(2)]
-    reports[place].basis.gaps.append("A part was lost.")
-    assert side_by_side(list(map(conclude, reports))).verdict == "undetermined"
+    diagnoses = [diagnose_text(read_text(execution(), readers())) for _ in range(2)]
+    assert conclude(side_by_side(diagnoses)).verdict == "ok"
+    diagnoses[place].basis.incomplete = True
+    assert conclude(side_by_side(diagnoses)).verdict == "undetermined"

@@ -2,12 +2,12 @@
 
 import pytest
 
-from cudnndiag import Attempt, Case, Finding, Report, Settings, check, diagnose_log
+from cudnndiag import Attempt, Case, Finding, Settings, check, diagnose_log
+from cudnndiag.commands.conclude import conclude
+from cudnndiag.core.results.diagnosis import Basis, Diagnosis, OfLayers, OfText, Reading
 from cudnndiag.core.results.evidence import Check, Environment
-from cudnndiag.core.results.report import Basis
-from cudnndiag.core.results.verdict import conclude
-from cudnndiag.live.attempts import attempt_of
-from cudnndiag.rules.attempts.diagnose import verdict_of
+from cudnndiag.live.session import attempt_of
+from cudnndiag.rules.attempts.diagnose import case_verdict
 from tests.support import DATA, conv_of
 from tests.test_log import execution, record
 
@@ -16,7 +16,7 @@ RIGHT = Attempt("graph", "ok", check=Check(elements=9))
 
 
 def verdict(attempt, **more):
-    return conclude(Report("ok", "executed", "", convolutions=[Case(CONV, [attempt], "ok")], **more)).verdict
+    return conclude(Diagnosis(OfLayers(), "executed", cases=[Case(CONV, [attempt], "ok")], **more)).verdict
 
 
 def test_what_earns_it():
@@ -26,16 +26,16 @@ def test_what_earns_it():
 
 
 def test_what_does_not():
-    assert conclude(Report("ok", "log", "")).verdict == "undetermined"
+    assert conclude(Diagnosis(OfText(Reading.NO_WORK), "log")).verdict == "undetermined"
     assert {verdict(Attempt("graph", outcome)) for outcome in ("ok", "predicted")} == {"undetermined"}
-    assert verdict(RIGHT, interrupted=True) == verdict(RIGHT, basis=Basis(gaps=["lost"])) == "undetermined"
+    assert verdict(RIGHT, interrupted=True) == verdict(RIGHT, basis=Basis(incomplete=True)) == "undetermined"
     assert verdict(RIGHT, findings=[Finding("tool-fault", "", severity="warning")]) == "undetermined"
     assert verdict(RIGHT, findings=[Finding("mixed-installation", "")]) == "failed"
 
 
 def test_a_run_that_carries_no_comparison():
     attempt = attempt_of({"outcome": "ran", "id": 1}, CONV, "graph", Environment(), on_gpu=True)
-    assert (attempt.verified, verdict_of(Case(CONV, [attempt]))) == (False, "undetermined")
+    assert (attempt.verified, case_verdict(Case(CONV, [attempt]))) == (False, "undetermined")
 
 
 @pytest.mark.parametrize(

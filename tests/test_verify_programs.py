@@ -9,9 +9,8 @@ import pytest
 
 from cudnndiag import Settings
 from cudnndiag.commands.run import diagnose_watched
-from cudnndiag.core.results.report import no_progress
-from cudnndiag.watch.hook import HookSettings
-from cudnndiag.watch.watching import watch
+from cudnndiag.core.results.diagnosis import no_progress
+from cudnndiag.watch.watching import HookSettings, watch
 from tests.support import codes
 from tests.support.programs import line_of, places, written
 

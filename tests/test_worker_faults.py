@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from cudnndiag.core.settings import Settings
-from cudnndiag.live.examine import examine
 from cudnndiag.live.session import Session
-from tests.support import COMMAND, ENVIRONMENT, codes, conv_of, report_of
+from tests.support import COMMAND, ENVIRONMENT, codes, conv_of, examined, report_of
 
 LAYER = conv_of("--shape 2,8,9,9 --api graph")
 # Makes the worker stall or abort as it builds one engine. The real cuDNN does everything else.
@@ -59,7 +58,7 @@ def test_a_stalled_child_is_a_timeout_and_the_next_run_gets_a_new_one():
         case = session.run(LAYER)
         assert ([attempt.outcome for attempt in case.attempts], is_gone(pid)) == (["timeout"], True)
         session.worker.timeout = 60
-        assert examine(session, [LAYER]).verdict == "ok"
+        assert examined(session, [LAYER]).verdict == "ok"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`cudnndiag check`."""
 
 import os
+from functools import partial
 from typing import Any
 
 import click
@@ -50,21 +51,8 @@ def command(suite: str | None, **flags: Any) -> int:
     output.check_destinations(flags, inputs)
     if summary and overwrites(summary, output.all_inputs(flags, inputs)):
         raise InputError(f"GITHUB_STEP_SUMMARY names {summary}, a file that this command reads.")
-    report = output.guarded(
-        lambda progress: api.check(
-            suite,
-            shared.all_settings(flags),
-            input_shapes=shapes,
-            emit_suite=flags["emit_suite"],
-            every=flags["every"],
-            speed=flags["speed"],
-            budget=flags["budget"],
-            baseline=flags["baseline"],
-            save_log=flags["save_log"],
-            force=flags["force"],
-            progress=progress,
-        )
-    )
+    settings, keywords = shared.all_settings(flags), shared.keywords(flags, "emit_suite", "baseline")
+    report = output.guarded(partial(api.check, suite, settings, input_shapes=shapes, **keywords))
     if summary:
         try:
             append_whole(summary, report.render("markdown").encode())

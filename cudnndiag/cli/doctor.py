@@ -23,11 +23,11 @@ def command(**flags: Any) -> int:
       cudnndiag doctor
       cudnndiag doctor --python .venv/bin/python
     """
+    from cudnndiag.commands.destinations import with_saved_log
     from cudnndiag.commands.doctor import examine_installation
-    from cudnndiag.commands.saving import with_saved_log
 
     output.check_destinations(flags)
     settings = shared.one_setting(flags)
     examine = partial(examine_installation, settings, flags["thorough"], flags["save_device"])
-    report = output.guarded(lambda _: with_saved_log(flags["save_log"], [], flags["force"], examine))
+    report = output.guarded(lambda progress: with_saved_log(flags["save_log"], [], flags["force"], examine))
     return output.deliver(report, flags)

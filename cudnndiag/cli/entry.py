@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 from cudnndiag.cli.exit_codes import BY_CTRL_C, INTERRUPTED
-from cudnndiag.ops.registry import WITH_COMMANDS
+from cudnndiag.core.kinds import WITH_COMMANDS
 
 _ECHO_SECONDS = 0.5
 _GPU_COMMANDS = (*WITH_COMMANDS, "check", "hunt", "doctor")

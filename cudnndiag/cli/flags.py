@@ -29,7 +29,7 @@ def completer(choices: Callable[[], Iterable[str]]) -> Callable[[click.Context, 
 
 
 def _targets() -> list[str]:
-    from cudnndiag.core.gpus.target import target_names
+    from cudnndiag.core.targets import target_names
 
     return target_names()
 
@@ -123,3 +123,8 @@ def one_setting(flags: Flags) -> "Settings":
     if len(flags["cudnn"]) > 1:
         raise click.UsageError("This command takes one --cudnn; conv, attention and check compare several.")
     return all_settings(flags)[0]
+
+
+def keywords(flags: Flags, *names: str) -> Flags:
+    """For a function of the Python API: the flags that all of them take, and those that are named."""
+    return {name: flags[name] for name in ("every", "speed", "budget", "save_log", "force", *names)}

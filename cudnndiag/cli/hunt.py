@@ -2,17 +2,19 @@
 
 import os
 import shlex
-from itertools import count
+from functools import partial
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
-from cudnndiag.ops.registry import WITH_COMMANDS, syntax_named
+from cudnndiag.core.kinds import WITH_COMMANDS
+from cudnndiag.ops.registry import syntax_named
 
 if TYPE_CHECKING:
-    from cudnndiag.core.results.report import Report
+    from cudnndiag.render.report import Report
 
 _SYNTAXES = {name: syntax_named(name) for name in WITH_COMMANDS}
 # Where two operations have a flag of one name, the first one's help is shown.
@@ -26,15 +28,15 @@ _OPTIONS = {
 def _write_suite(report: "Report", flags: shared.Flags) -> int:
     """Returns an exit code, which is 0 unless it cannot be written."""
     from cudnndiag.commands.destinations import overwrites
-    from cudnndiag.commands.suites import suite_of_failures
-    from cudnndiag.ops.suite import suite_text
+    from cudnndiag.commands.emitted_suites import suite_of_failures
+    from cudnndiag.ops.suite_files import suite_text
 
     layers = suite_of_failures(report)
     if not layers:
         if flags["emit_suite"]:
             report.notices.append(f"Nothing failed, so {flags['emit_suite']} was not written.")
         return 0
-    names = (f"cudnndiag-hunt{f'-{number}' * (number > 1)}.toml" for number in count(1))
+    names = chain(["cudnndiag-hunt.toml"], (f"cudnndiag-hunt-{number}.toml" for number in count(2)))
     taken = output.destinations(flags).values()
     free = (name for name in names if not os.path.lexists(name) and not overwrites(name, taken))
     path = flags["emit_suite"] or next(free)
@@ -50,7 +52,8 @@ def _command(suite: str | None, options: shared.Flags, flags: shared.Flags) -> s
 
     words = [*map(shell_path, filter(None, [suite])), f"--budget {flags['budget']:g} --seed {flags['seed']}"]
     words += [f"--{name} {flags[name]}" for name in ("cases", "jobs") if flags[name]]
-    words += [f"--operation {flags['operation']}"] * (flags["operation"] != WITH_COMMANDS[0])
+    if flags["operation"] != WITH_COMMANDS[0]:
+        words.append(f"--operation {flags['operation']}")
     for name, given in options.items():
         values = given if isinstance(given, tuple) else [given]
         words += [f"--{name}" if value is True else f"--{name} {shlex.quote(value)}" for value in values]
@@ -88,7 +91,7 @@ def command(suite: str | None, **flags: Any) -> int:
     """
     from cudnndiag.commands.hunt import hunt
     from cudnndiag.core.options import read_options
-    from cudnndiag.ops.suite import load_suite
+    from cudnndiag.ops.suite_files import read_suite
 
     output.check_destinations(flags, [suite])
     options, settings = shared.described(flags, _OPTIONS), shared.one_setting(flags)
@@ -96,21 +99,10 @@ def command(suite: str | None, **flags: Any) -> int:
     read_options(options, syntax.options)
     if suite and options:
         raise click.UsageError("Give either a suite or flags that describe a layer.")
-    near = [problem for layer in load_suite(suite) for problem in layer.problems] if suite else []
+    near: list[Any] = [problem for layer in read_suite(suite).layers for problem in layer.problems] if suite else []
     near += syntax.describe(options) if options.keys() & set(syntax.of_a_shape) else []
-    report = output.guarded(
-        lambda progress: hunt(
-            settings,
-            flags["budget"],
-            flags["seed"],
-            near,
-            options,
-            flags["jobs"],
-            flags["cases"],
-            progress,
-            flags["operation"],
-        )
-    )
+    limits = {"jobs": flags["jobs"], "most_cases": flags["cases"], "kind": flags["operation"]}
+    report = output.guarded(partial(hunt, settings, flags["budget"], flags["seed"], near, options, **limits))
     report.command = _command(suite, options, flags)
     unsaved = _write_suite(report, flags)
     code = output.deliver(report, flags)

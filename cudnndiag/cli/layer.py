@@ -1,6 +1,7 @@
 """`cudnndiag conv`, and the like for each operation that has a command."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import click
@@ -42,20 +43,12 @@ def _diagnose(syntax: Syntax[Any], flags: shared.Flags) -> int:
     output.check_destinations(flags, output=written.REPORT_OR_REPRO if flags["repro"] else written.REPORT)
     options = shared.described(flags, syntax.options)
     problems = syntax.describe(options)
-    report = output.guarded(
-        lambda progress: api.diagnose(
-            problems,
-            shared.all_settings(flags),
-            every=flags["every"],
-            speed=flags["speed"],
-            budget=flags["budget"] if flags["speed"] else None,
-            minimize=(flags["budget"] or _MINIMIZE_SECONDS) if flags["minimize"] else None,
-            repro=flags["repro"],
-            save_log=flags["save_log"],
-            force=flags["force"],
-            progress=progress,
-        )
-    )
+    keywords = shared.keywords(flags, "repro")
+    if flags["minimize"]:
+        keywords["minimize"] = flags["budget"] or _MINIMIZE_SECONDS
+    if not flags["speed"]:
+        keywords["budget"] = None
+    report = output.guarded(partial(api.diagnose, problems, shared.all_settings(flags), **keywords))
     report.notices += filter(None, [syntax.assumption(options, problems[0])])
     program = next((case.repro for case in report.cases if case.repro), None)
     if program is None or flags["format"] != "text":

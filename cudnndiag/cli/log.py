@@ -1,6 +1,7 @@
 """`cudnndiag log`."""
 
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,7 +10,7 @@ from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
 
 if TYPE_CHECKING:
-    from cudnndiag.core.results.report import Report
+    from cudnndiag.render.report import Report
 
 emit_suite = click.option(
     "--emit-suite", type=click.Path(dir_okay=False), help="Write the layers as a suite for check."
@@ -18,8 +19,8 @@ emit_suite = click.option(
 
 def write_suite(report: "Report", path: str | None) -> int:
     """Returns an exit code, which is 0 unless it cannot be written."""
-    from cudnndiag.commands.suites import suite_of_program
-    from cudnndiag.ops.suite import suite_text
+    from cudnndiag.commands.emitted_suites import suite_of_program
+    from cudnndiag.ops.suite_files import suite_text
 
     if path is None:
         return 0
@@ -61,19 +62,8 @@ def command(files: tuple[str, ...], **flags: Any) -> int:
     if flags["save_log"] and not replays:
         raise click.UsageError("--save-log keeps the log of a replay, so it needs --replay.")
     settings = shared.one_setting(flags) if replays or flags["speed"] else None
-    report = output.guarded(
-        lambda progress: api.diagnose_log(
-            *files or ["-"],
-            replay=replays,
-            settings=settings,
-            every=flags["every"],
-            speed=flags["speed"],
-            budget=flags["budget"],
-            save_log=flags["save_log"],
-            force=flags["force"],
-            progress=progress,
-        )
-    )
+    keywords = shared.keywords(flags)
+    report = output.guarded(partial(api.diagnose_log, *files or ["-"], replay=replays, settings=settings, **keywords))
     unsaved = write_suite(report, flags["emit_suite"])
     code = output.deliver(report, flags)
     return unsaved or code

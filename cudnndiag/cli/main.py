@@ -6,7 +6,7 @@ from cudnndiag import __version__
 from cudnndiag.cli import check, doctor, explain, hunt, layer, log, output, run
 from cudnndiag.cli.exit_codes import BAD_USAGE, INTERRUPTED, UNDETERMINED
 from cudnndiag.core.errors import InputError
-from cudnndiag.ops.registry import WITH_COMMANDS
+from cudnndiag.core.kinds import WITH_COMMANDS
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

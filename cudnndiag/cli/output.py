@@ -17,7 +17,8 @@ from cudnndiag.core.files import written
 from cudnndiag.core.files.atomic import is_replaced, replacing
 
 if TYPE_CHECKING:
-    from cudnndiag.core.results.report import Progress, Report
+    from cudnndiag.core.results.diagnosis import Progress
+    from cudnndiag.render.report import Report
 
 _WRITTEN = {
     "output": written.REPORT,
@@ -90,7 +91,6 @@ def spare_new_files(flags: Flags) -> int:
 @contextmanager
 def _replacing_stale_report(path: str, flags: Flags) -> Iterator[None]:
     """Where a command ends without a report, CI must not read the one before it."""
-    from cudnndiag.core.results.report import Report
 
     before = os.stat(path)
     try:
@@ -98,30 +98,30 @@ def _replacing_stale_report(path: str, flags: Flags) -> Iterator[None]:
     finally:
         with suppress(OSError):
             if (os.stat(path).st_ino, os.stat(path).st_mtime_ns) == (before.st_ino, before.st_mtime_ns):
-                report = Report("undetermined", "rules", "the command stopped early; its standard error says why")
+                from cudnndiag.commands.conclude import report_of_nothing
+
                 with replacing(path) as file:
-                    file.write(report.render(flags["format"]).encode())
+                    file.write(report_of_nothing(None).render(flags["format"]).encode())
 
 
-def guarded(make: Callable[["Progress"], "Report"]) -> "Report":
-    from cudnndiag.commands.saving import UnsavedError
-    from cudnndiag.core.results.report import Report, tool_fault
+def guarded(make: Callable[..., "Report"]) -> "Report":
+    """`make` takes the keyword `progress`."""
+    from cudnndiag.commands.destinations import UnsavedError
 
     try:
         with _progress_bar() as progress:
-            return make(progress)
+            return make(progress=progress)
     except UnsavedError as error:
         deliver(error.report, click.get_current_context().params)
         raise
     except InputError:
         raise
-    except KeyboardInterrupt:
-        return Report("undetermined", "rules", "interrupted before anything was established", interrupted=True)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         if isinstance(error, OSError) and error.errno in _NOT_OUR_FAULT:
             raise InputError(file_problem(error)) from None
-        finding = tool_fault("cudnndiag itself failed", error)
-        return Report("undetermined", "rules", "nothing was established", findings=[finding])
+        from cudnndiag.commands.conclude import report_of_nothing
+
+        return report_of_nothing(error)
 
 
 @contextmanager
@@ -161,7 +161,7 @@ def write_beside(report: "Report", path: str, text: str) -> int:
 def _save_errata(report: "Report", path: str) -> int:
     import json
 
-    from cudnndiag.rules.fixes.offers import errata_file
+    from cudnndiag.rules.offers import errata_file
 
     rules = errata_file(report)
     if rules is None:

@@ -1,6 +1,7 @@
 """`cudnndiag run`."""
 
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,7 +12,7 @@ from cudnndiag.cli.exit_codes import BY_CTRL_C
 from cudnndiag.core.errors import InputError
 
 if TYPE_CHECKING:
-    from cudnndiag.live.replay.one_case import Depth
+    from cudnndiag.live.replay import Depth
     from cudnndiag.watch.watching import Watched
 
 _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
@@ -22,10 +23,9 @@ class _NothingLoggedError(Exception):
 
 
 def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
-    from cudnndiag.commands.saving import nothing_logged
+    from cudnndiag.commands.destinations import nothing_logged
     from cudnndiag.core.files.atomic import is_replaced, replacing
-    from cudnndiag.watch.hook import HookSettings
-    from cudnndiag.watch.watching import watch
+    from cudnndiag.watch.watching import HookSettings, watch
 
     document_on_output = flags["format"] != "text" and flags["output"] in (None, "-", "/dev/stdout")
     output_to = _STANDARD_ERROR if document_on_output else _STANDARD_OUTPUT
@@ -50,11 +50,13 @@ def _watch(program: tuple[str, ...], flags: shared.Flags) -> "Watched":
 
 
 def _depth(flags: shared.Flags) -> "Depth | None":
-    from cudnndiag.live.replay.one_case import Depth
+    from cudnndiag.live.replay import Depth
 
     if flags["no_replay"]:
         return None
-    return Depth.EVERY_ENGINE if flags["every"] else Depth.LOGGED_ENGINES if flags["replay"] else Depth.USED_ENGINES
+    if flags["every"]:
+        return Depth.EVERY_ENGINE
+    return Depth.LOGGED_ENGINES if flags["replay"] else Depth.USED_ENGINES
 
 
 @click.command(
@@ -118,11 +120,8 @@ def command(program: tuple[str, ...], **flags: Any) -> int:
     if watched.output_error:
         lost = output.complain(f"the program's output could not be passed on: {watched.output_error.strerror}.")
     try:
-        report = output.guarded(
-            lambda progress: diagnose_watched(
-                watched, settings, _depth(flags), progress, flags["speed"], flags["budget"]
-            )
-        )
+        timing = {"speed": flags["speed"], "budget": flags["budget"]}
+        report = output.guarded(partial(diagnose_watched, watched, settings, _depth(flags), **timing))
         lost = log.write_suite(report, flags["emit_suite"]) or lost
         code = output.deliver(report, flags)
     except InputError as error:

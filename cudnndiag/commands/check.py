@@ -1,163 +1,112 @@
-"""Runs a suite in one session, and holds each case against what was expected of it."""
+"""What `check` and `check_model` share: one suite on each cuDNN, and the files that are written."""
 
-import time
-from collections.abc import Sequence
-from operator import length_hint
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from os import fspath
+from typing import NamedTuple
 
-from cudnndiag.core.results.evidence import FAULTS, Case, counted
-from cudnndiag.core.results.finding import Finding, merged
-from cudnndiag.core.results.report import Progress, Report, worst
-from cudnndiag.core.results.verdict import conclude, standing
-from cudnndiag.core.subjects import Problem
-from cudnndiag.live.examine import blamed, report_on
-from cudnndiag.live.prover import Prover
+from cudnndiag.commands.conclude import conclude
+from cudnndiag.commands.destinations import UnsavedError, check_destination, inputs_of_settings, with_saved_log
+from cudnndiag.commands.emitted_suites import suite_of_program
+from cudnndiag.core.files import written
+from cudnndiag.core.files.atomic import File, replacing
+from cudnndiag.core.results.diagnosis import Diagnosis, ModelRemarks, Progress
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.timing import check_budget
+from cudnndiag.core.settings import Settings
+from cudnndiag.core.suites import Layer, Suite
+from cudnndiag.live.examine import each_in_turn
+from cudnndiag.live.run_suite import run_suite
 from cudnndiag.live.session import Session
-from cudnndiag.live.workers.pool import pool_of, usual_jobs
-from cudnndiag.ops.registry import WITH_COMMANDS, layer_named
-from cudnndiag.ops.suite import Layer
-from cudnndiag.rules.attempts.diagnose import findings_of
-from cudnndiag.rules.fixes.offers import offer_untested
+from cudnndiag.live.speed.measure import hold_to_baseline, time_side_by_side
+from cudnndiag.live.speed.search import add_speed
+from cudnndiag.ops.suite_files import suite_text
+from cudnndiag.render.report import Report
 from cudnndiag.rules.upgrades.baseline import Baseline
-
-# Tracing and proving cost many times a run, and of a thousand failures the first ones tell the story.
-_MOST_INVESTIGATED = 20
-_MOST_JOBS = 5  # more gain nothing, since the driver makes and frees their contexts one at a time
+from cudnndiag.rules.upgrades.comparison import comparisons, side_by_side
 
 
-class _Run:
-    def __init__(self, session: Session, every: bool, baseline: Baseline | None, trace_all: bool) -> None:
-        self._session, self._every, self._baseline, self._trace_all = session, every, baseline, trace_all
-        self.cases: list[Case] = []
-        self.findings: list[Finding] = []
-        self._investigated = 0
-
-    def case(self, session: Session, problem: Problem, layer: Layer) -> Case:
-        started = time.monotonic()
-        case = session.run(problem, self._every, traced=self._trace_all)
-        surprise = case.verdict == "failed" and layer.expect == "ok" and not self._is_excused(case)
-        if surprise and not self._trace_all and not case.having("timeout") and self._investigated < _MOST_INVESTIGATED:
-            self._investigated += 1
-            traced = session.run(problem, self._every, timed=self._every, traced=True)
-            case = traced if traced.verdict == "failed" else case  # a failure that comes and goes is still one
-        case.name, case.expected, case.seconds = layer.name, layer.expect, time.monotonic() - started
-        return case
-
-    def _is_excused(self, case: Case) -> bool:
-        return self._baseline is not None and self._baseline.excuses(case, self._session.environment)
-
-    def judge(self, layer: Layer, own: list[Case]) -> None:
-        self.cases += own
-        if layer.places:
-            for case, problem in zip(own, layer.problems, strict=True):
-                case.where = list(layer.places[problem])
-        findings = findings_of([case for case in own if case.attempts], self._session.environment)
-        if layer.expect == "ok":
-            for case in own:
-                case.as_expected = None if case.verdict == "undetermined" else case.verdict == "ok"
-        else:
-            findings += self._against_expectation(layer, own, findings)
-        for case in own:
-            case.in_baseline = case.as_expected is False and self._is_excused(case)
-        for finding in findings:
-            case = finding.cases[0]
-            foreseen = case.as_expected and (finding.severity == "error" or finding.code == layer.expect)
-            if foreseen or (case.in_baseline and finding.severity != "note"):
-                finding.severity = "note"
-                finding.details.append("This is as the suite expects." if foreseen else "The baseline has this too.")
-        self.findings += findings
-
-    def _against_expectation(self, layer: Layer, own: list[Case], findings: list[Finding]) -> list[Finding]:
-        """A layer fails, or shows a code, if any of its passes does."""
-        verdict = worst(case.verdict for case in own)
-        met = verdict == "failed" if layer.expect == "failed" else any(each.code == layer.expect for each in findings)
-        # Expecting a warning does not excuse a failure of another kind.
-        if met and layer.expect != "failed" and verdict == "failed":
-            met = any(each.code == layer.expect and each.severity == "error" for each in findings)
-        # Wrong values, a crash or a hang are excused only by their own code, and a hang not even by "failed".
-        for case in own:
-            named = any(each.code == layer.expect and each.concerns(case) for each in findings)
-            unexcused = case.having("timeout") if layer.expect == "failed" else case.having(*FAULTS)
-            met = met and (named or not unexcused)
-        for case in own:
-            case.as_expected = True if met else None if verdict == "undetermined" else False
-        if met or verdict == "undetermined":
-            return []
-        shown = next((each.code for each in findings if each.severity == "error"), "no failure")
-        wanted = "a failure" if layer.expect == "failed" else layer.expect
-        return [Finding("unexpected-result", f"the suite expects {wanted}, but there is {shown}", cases=list(own))]
+class CheckOptions(NamedTuple):
+    every: bool
+    speed: bool
+    budget: float | None
+    baseline: File | None
+    emit_suite: File | None
+    save_log: File | None
+    force: bool
+    progress: Progress
 
 
-def _run_all(
-    run: _Run, session: Session, layers: Sequence[Layer], results: list[list[Case]], jobs: int, progress: Progress
-) -> bool:
-    """Fills `results` as it goes, and says whether it got to the end."""
-    places = [(row, column) for row, layer in enumerate(layers) for column in range(len(layer.problems))]
-    if jobs > 1:  # those that compile engines should not be left for last
-        slow = [layer_named(layer.problems[0].kind).builds_slowly(layer.problems[0]) for layer in layers]
-        places.sort(key=lambda place: not slow[place[0]])
-    waiting = iter(places)
-
-    def job(own: Session) -> None:
-        for row, column in waiting:  # one iterator, which the workers share
-            results[row][column] = run.case(own, layers[row].problems[column], layers[row])
-
-    try:
-        with pool_of(session, jobs) as workers:
-            workers.work(job, lambda: progress("checking", len(places) - length_hint(waiting), len(places)))
-    except KeyboardInterrupt:
-        return False
-    return True
-
-
-def run_suite(
-    session: Session,
-    layers: Sequence[Layer] | None,
-    every: bool,
-    baseline: Baseline | None,
-    progress: Progress,
-    trace_all: bool = False,
+def check_suite(
+    load: Callable[[Callable[[], list[Environment]]], Suite | None],
+    settings: Sequence[Settings],
+    options: CheckOptions,
+    inputs: Iterable[File] = (),
+    command: str | None = None,
 ) -> Report:
-    possible = not session.failure and (session.on_gpu or session.settings.target is not None)
-    jobs = min(usual_jobs(session), _MOST_JOBS) if layers is None and not trace_all else 1
-    if layers is None:
-        layers = [layer for name in WITH_COMMANDS for layer in layer_named(name).built_in_suite(session.environment)]
-    run = _Run(session, every, baseline, trace_all)
-    results = [
-        [Case(problem, name=layer.name, expected=layer.expect) for problem in layer.problems] for layer in layers
-    ]
-    interrupted = possible and not _run_all(run, session, layers, results, jobs, progress)
-    for layer, own in zip(layers, results, strict=True):
-        run.judge(layer, own)
-    cases, findings = run.cases, merged(run.findings)
+    """`load` gives None for the built-in suite. It may ask for the environments, which waits for the children."""
+    every, speed, budget, baseline, emit_suite, save_log, force, progress = options
+    check_budget(budget, speed)
+    taken: Iterable[File | None] = chain(inputs, [baseline], inputs_of_settings(settings))
+    if emit_suite is not None:
+        taken = list(taken)
+        check_destination("emit_suite", emit_suite, written.SUITE, taken, force)
+        taken.append(emit_suite)
+    layers: list[Layer] = []
+
+    def work(log: str | None) -> Report:
+        with ExitStack() as cleanup:
+            # The children load their libraries while the suite is read.
+            sessions = [cleanup.enter_context(Session(each)) for each in settings]
+            suite = load(lambda: [each.environment for each in sessions])
+            before = Baseline(fspath(baseline)) if baseline is not None else None
+
+            def on_one(session: Session) -> Diagnosis:
+                own = run_suite(session, suite.layers if suite else None, every, before, progress, log is not None)
+                session.save_trace(log, append=session is not sessions[0])
+                return own
+
+            diagnoses = each_in_turn(sessions, on_one)
+            if speed and len(sessions) == 1:
+                add_speed(diagnoses[0], sessions[0], budget, progress)
+            elif speed and len(diagnoses) == len(sessions):
+                time_side_by_side(list(zip(sessions, diagnoses, strict=True)), budget, progress)
+            if speed and before and not any(each.interrupted for each in diagnoses):
+                for session, own in zip(sessions, diagnoses, strict=True):
+                    hold_to_baseline(own, session, before)
+        diagnosis = side_by_side(diagnoses)
+        diagnosis.comparisons = comparisons(diagnoses)
+        diagnosis.command = command
+        if suite:
+            _add_remarks(diagnosis, suite)
+        report = conclude(diagnosis)
+        if emit_suite is not None:
+            layers.extend((suite or suite_of_program(report)).layers)
+        return report
+
+    report = with_saved_log(save_log, taken, force, work)
+    if emit_suite is not None:
+        _emit(report, layers, emit_suite)
+    return report
+
+
+def _add_remarks(diagnosis: Diagnosis, suite: Suite) -> None:
+    diagnosis.notices = [*suite.gaps, *suite.notices, *(diagnosis.notices if suite.layers else ())]
+    diagnosis.basis.incomplete |= bool(suite.gaps)
+    # A layer that failed has a fuller diagnosis already, with fixes.
+    diagnosed = {place for case in diagnosis.cases if case.verdict == "failed" for place in case.where}
+    faults = [fault for fault in suite.faults if not diagnosed.issuperset(fault.where)]
+    diagnosis.add(faults)
+    diagnosis.model = ModelRemarks(bool(suite.layers), bool(suite.gaps), next(iter(faults), None))
+
+
+def _emit(report: Report, layers: Sequence[Layer], path: File) -> None:
+    if not layers:
+        report.notices.append("There is no layer, so no suite was written.")
+        return
     try:
-        if not interrupted:
-            findings = blamed(findings, session, cases)
-            Prover(session).prove([each for each in findings if each.severity == "error"][:_MOST_INVESTIGATED])
-    except KeyboardInterrupt:
-        interrupted = True
-        session.worker.stop()
-    for finding in findings:
-        if finding.severity != "note" and not finding.fixes:
-            offer_untested(finding, [], session.environment, session.settings.words())
-    report = report_on(session, cases, findings)
-    report.interrupted, report.every_attempt = interrupted, every
-    if not possible and not session.failure:
-        report.notices = [
-            "There is no NVIDIA driver. On a runner without a GPU, name one to predict for: --target h100."
-        ]
-        report.summary = "nothing was run"
-    report.summary = report.summary or _summary(cases, session.on_gpu, interrupted)
-    return conclude(report)
-
-
-def _summary(cases: list[Case], executed: bool, interrupted: bool) -> str:
-    counts = {
-        "as expected": sum(bool(case.as_expected) for case in cases),
-        "not as expected": sum(standing(case) == "failed" for case in cases),
-        "no worse than the baseline": sum(case.in_baseline for case in cases),
-        "undetermined": sum(case.as_expected is None and bool(case.attempts) for case in cases),
-        "not run": sum(not case.attempts for case in cases),
-    }
-    tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
-    total = counted(cases) + ("" if executed else ", by prediction")
-    return f"{'interrupted; ' * interrupted}of {total}: {tally}"
+        with replacing(path) as file:
+            file.write(suite_text(layers).encode(errors="replace"))
+    except OSError as error:
+        raise UnsavedError(f"the suite cannot be saved as {path}: {error.strerror}.", report) from None

@@ -1,18 +1,21 @@
-"""Checks where a result is to go before the work, so that none is lost to a bad path, and no other file to it."""
+"""The files that a command writes: checked before the work and saved after it, so that no result or file is lost."""
 
 import os
 import re
+import shutil
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.files.atomic import File, is_replaced
-from cudnndiag.core.files.kinds import LIBRARY, kind_of
+from cudnndiag.core.files import written
+from cudnndiag.core.files.atomic import File, is_replaced, replacing
+from cudnndiag.core.files.file_kinds import LIBRARY, kind_of
 from cudnndiag.core.files.written import Written
 from cudnndiag.core.settings import Settings
 from cudnndiag.core.words import shorten
+from cudnndiag.render.report import Report
 
 STANDARD_INPUT = "-"
 _SEPARATORS = re.compile(r"""[\s=,;:<>|&()'"@]+""")
@@ -80,7 +83,7 @@ def _files_of(name: str) -> Iterator[str | int]:
 def inputs_of_settings(several: Iterable[Settings]) -> Iterator[str]:
     import shutil
 
-    from cudnndiag.core.gpus.target import is_target_file
+    from cudnndiag.core.targets import is_target_file
     from cudnndiag.install import locate
 
     for settings in several:
@@ -106,3 +109,39 @@ def inputs_of_program(words: Sequence[str]) -> Iterator[str]:
         # A file that is not there yet may be the program's own result.
         if os.path.isfile(name) or (os.path.splitext(name)[1] and not os.path.isdir(name)):
             yield name
+
+
+class UnsavedError(InputError):
+    """The work was done, and only its log could not be saved."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def nothing_logged(path: File) -> str:
+    return f"cuDNN logged nothing, so the earlier {path} was left as it is."
+
+
+def with_saved_log(
+    path: File | None, inputs: Iterable[File | None], force: bool, work: Callable[[str | None], Report]
+) -> Report:
+    """`work` gets a temporary file for the log. That is saved last, so a full disk costs no report or older file."""
+    if path is None:
+        return work(None)
+    from cudnndiag.live.workers.scratch import scratch_folder
+
+    check_destination("save_log", path, written.LOG, inputs, force)
+    with scratch_folder() as folder:
+        staged = folder / "saved.log"
+        staged.touch()
+        report = work(str(staged))
+        if is_replaced(path) and staged.exists() and not staged.stat().st_size:
+            report.notices.append(nothing_logged(path))
+            return report
+        try:
+            with staged.open("rb") as log, replacing(path) as destination:
+                shutil.copyfileobj(log, destination)
+        except OSError as error:
+            raise UnsavedError(f"the log cannot be saved as {path}: {error.strerror}.", report) from None
+    return report

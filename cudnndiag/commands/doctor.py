@@ -4,21 +4,23 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from cudnndiag.commands.conclude import conclude
 from cudnndiag.core.files.atomic import replacing
+from cudnndiag.core.kinds import WITH_COMMANDS
+from cudnndiag.core.results.diagnosis import Diagnosis, OfInstallation
 from cudnndiag.core.results.evidence import Case
 from cudnndiag.core.results.finding import Finding, merged
-from cudnndiag.core.results.report import Report
-from cudnndiag.core.results.verdict import conclude
 from cudnndiag.core.settings import Settings, words_of
-from cudnndiag.core.words import listing, plural
+from cudnndiag.core.words import switches
 from cudnndiag.install import elf, linker, locate
-from cudnndiag.install.survey import Survey
-from cudnndiag.live.checkup import FOLLOW_ONS, Examination
-from cudnndiag.live.examine import report_on
+from cudnndiag.install.parts import Survey
+from cudnndiag.live.checkup import FOLLOW_ONS, Checkup, loader
+from cudnndiag.live.examine import diagnosis_in
 from cudnndiag.live.session import Session
-from cudnndiag.live.workers.library_loads import loader
-from cudnndiag.ops.registry import WITH_COMMANDS, layer_named
+from cudnndiag.ops.registry import samples_of
+from cudnndiag.render.report import Report
 from cudnndiag.rules.attempts.diagnose import findings_of
 from cudnndiag.rules.installations import start_failures, surroundings
 
@@ -33,9 +35,14 @@ _WHY = {
 
 
 def examine_installation(settings: Settings, thorough: bool, save_device: str | None, save_log: str | None) -> Report:
-    command = " ".join(["cudnndiag doctor", *["--thorough"] * thorough, *words_of([settings])])
+    diagnosis = _diagnosis(settings, thorough, save_device, save_log)
+    diagnosis.command = " ".join(["cudnndiag doctor", *switches({"--thorough": thorough}), *words_of([settings])])
+    return conclude(diagnosis)
+
+
+def _diagnosis(settings: Settings, thorough: bool, save_device: str | None, save_log: str | None) -> Diagnosis:
     with Session(settings) as session, loader(settings.timeout) as libraries:
-        examination = Examination(session, libraries)
+        checkup = Checkup(session, libraries)
         others: list[Survey] = []
         cases: list[Case] = []
 
@@ -45,17 +52,15 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
                 Survey(copy, session.python) for copy in locate.copies(session.python) if copy.folder.resolve() != own
             )
             return (
-                surroundings.shadowing(examination.survey, others)
-                if examination.survey
+                surroundings.shadowing(checkup.survey, others)
+                if checkup.survey
                 else [start_failures.no_cudnn(session.python, session.environment)]
             )
 
         def start() -> Iterable[Finding]:
             if failure := session.failure:
-                covered = failure.code == "no-cudnn" or (examination.errors and failure.code in FOLLOW_ONS)
-                covered = covered or any(
-                    each.code == failure.code == "unsupported-gpu" for each in examination.findings
-                )
+                covered = failure.code == "no-cudnn" or (checkup.errors and failure.code in FOLLOW_ONS)
+                covered = covered or any(each.code == failure.code == "unsupported-gpu" for each in checkup.findings)
                 failure.fixes = [fix for fix in failure.fixes if fix is not start_failures.RUN_DOCTOR]
                 return [] if covered else [failure]
             if session.on_gpu or settings.target:
@@ -68,90 +73,79 @@ def examine_installation(settings: Settings, thorough: bool, save_device: str | 
             cases.extend(
                 session.run(problem, traced=True)
                 for name in WITH_COMMANDS
-                for problem in layer_named(name).smoke_test(session.environment)
+                for problem in samples_of(name).smoke_test(session.environment)
             )
             found = findings_of(cases, session.environment)
-            return [each for each in found if not examination.errors or each.severity != "error"]
+            return [each for each in found if not checkup.errors or each.severity != "error"]
 
         try:
-            examination.check("which copy loads", copies)
-            examination.files(thorough)
-            examination.frameworks()
-            examination.check("starting cuDNN", start)
+            checkup.check("which copy loads", copies)
+            checkup.files(thorough)
+            checkup.frameworks()
+            checkup.check("starting cuDNN", start)
             if session.copy and not session.failure and (session.on_gpu or settings.target):
-                examination.check("a convolution through each API", smoke)
+                checkup.check("a convolution through each API", smoke)
         except KeyboardInterrupt:
-            return _interrupted(session, examination, command)
-        environment = replace(session.environment, cudnn_version=examination.inventory.version)
+            return _interrupted(session, checkup)
+        environment = replace(session.environment, cudnn_version=checkup.inventory.version)
         if not session.on_gpu and not settings.target:
             environment = replace(
                 environment, gpu=None, sm=None, memory_total=None, target=None, target_approximate=None
             )
-        examination.check("environment variables", surroundings.variables)
-        examination.check("known faults", lambda: surroundings.known_faults(environment))
-        examination.name_holders(examination.findings)
-        report = report_on(session, cases, []) if cases else Report("undetermined", "rules", "")
+        checkup.check("environment variables", surroundings.variables)
+        checkup.check("known faults", lambda: surroundings.known_faults(environment))
+        checkup.name_holders(checkup.findings)
+        diagnosis = diagnosis_in(session, _topic(checkup), cases, []) if cases else Diagnosis(_topic(checkup))
         environment.libraries = session.environment.libraries
-        report.environment, report.command = environment, command
+        diagnosis.environment, diagnosis.findings = environment, merged(checkup.findings)
+        if session.on_gpu:
+            diagnosis.evidence = "executed"
         session.save_trace(save_log)
         if save_device:
-            _save_device(session, save_device, report)
-    return _concluded(report, examination, others, session.on_gpu)
+            _save_device(session, save_device, diagnosis)
+    diagnosis.sections = _sections(checkup, others)
+    return diagnosis
 
 
-def _interrupted(session: Session, examination: Examination, command: str) -> Report:
-    finished = listing(str(check["check"]) for check in examination.checks)
-    summary = f"interrupted after checking {finished}" if finished else "interrupted before anything was checked"
-    report = Report("undetermined", "rules", summary, command=command, interrupted=True)
-    report.findings, report.sections = merged(examination.findings), {"checks": examination.checks}
+def _topic(checkup: Checkup) -> OfInstallation:
+    return OfInstallation(tuple(check["check"] for check in checkup.checks))
+
+
+def _interrupted(session: Session, checkup: Checkup) -> Diagnosis:
+    diagnosis = Diagnosis(_topic(checkup), findings=merged(checkup.findings), interrupted=True)
+    diagnosis.sections = {"checks": checkup.checks}
     if session.started:
-        report.environment = session.environment
-    return conclude(report)
+        diagnosis.environment = session.environment
+    return diagnosis
 
 
-def _save_device(session: Session, path: str, report: Report) -> None:
+def _save_device(session: Session, path: str, diagnosis: Diagnosis) -> None:
     answer = session.worker.ask("device") if session.on_gpu and not session.failure else {}
     if "device" in answer:
         with replacing(path) as file:
             file.write(json.dumps(answer["device"], indent=1, sort_keys=True).encode() + b"\n")
-        report.notices.append(f"The GPU's description is in {path}; --target {path} uses it.")
+        diagnosis.notices.append(f"The GPU's description is in {path}; --target {path} uses it.")
         return
     why = (
         "this cuDNN cannot describe a device (9.10 and later can)"
         if "refused" in answer
         else "cuDNN is not running on a GPU here"
     )
-    report.notices.append(f"{path} was not written: {why}.")
-    report.basis.gaps.append(report.notices[-1])
+    diagnosis.notices.append(f"{path} was not written: {why}.")
+    diagnosis.basis.incomplete = True
 
 
-def _concluded(report: Report, examination: Examination, others: list[Survey], on_gpu: bool) -> Report:
-    report.findings = merged(examination.findings)
-    errors = [finding for finding in report.findings if finding.severity == "error"]
-    crashed = any(finding.code == "tool-fault" for finding in report.findings)
-    conclude(report)
-    if errors:
-        report.summary = errors[0].message + (f", and {plural(len(errors) - 1, 'more error')}" if errors[1:] else "")
-    elif report.verdict == "ok":
-        report.summary = (
-            f"the installation is whole, and both APIs {'gave the right values' if on_gpu else 'are predicted to run'}"
-        )
-    else:
-        report.summary = "no fault was found, but " + (
-            "a check crashed" if crashed else "not all could be checked" if report.cases else "nothing was executed"
-        )
-    if on_gpu:
-        report.evidence = "executed"
-    surveys = [*filter(None, [examination.survey]), *others]
-    inventory = examination.inventory
-    report.sections = {
+def _sections(checkup: Checkup, others: list[Survey]) -> dict[str, list[dict[str, Any]]]:
+    surveys = [*filter(None, [checkup.survey]), *others]
+    inventory = checkup.inventory
+    return {
         "installations": [
             {
                 "version": each.version,
                 "source": each.copy.source,
                 "folder": str(each.copy.folder),
-                "loads": each is examination.survey,
-                "why": _why(each) if each is examination.survey else None if each.copy.loadable else "only if named",
+                "loads": each is checkup.survey,
+                "why": _why(each) if each is checkup.survey else _why_not(each),
             }
             for each in surveys
         ],
@@ -159,9 +153,8 @@ def _concluded(report: Report, examination: Examination, others: list[Survey], o
             {"name": part.name, "state": part.state, "version": part.version, "folder": _folder(part.file)}
             for part in (*inventory.parts, *inventory.dependencies.values())
         ],
-        "checks": examination.checks,
+        "checks": checkup.checks,
     }
-    return report
 
 
 def _why(survey: Survey) -> str | None:
@@ -173,5 +166,11 @@ def _why(survey: Survey) -> str | None:
     return _WHY.get(copy.source)
 
 
+def _why_not(survey: Survey) -> str | None:
+    return None if survey.copy.loadable else "only if named"
+
+
 def _folder(file: Path | None) -> str | None:
-    return None if file is None else str(file.parent) if file.is_absolute() else "(the loader's search path)"
+    if file is None:
+        return None
+    return str(file.parent) if file.is_absolute() else "(the loader's search path)"

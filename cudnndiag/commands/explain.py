@@ -8,6 +8,7 @@ from cudnndiag.core.resources import table
 from cudnndiag.core.results.catalog import Entry, finding_entry, look_up, status_entry
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import listing, shorten
+from cudnndiag.ops.registry import readers
 
 _LEAST_WORDS = 2
 _MOST_CHARACTERS = 1 << 16
@@ -59,10 +60,10 @@ def _codes_with(part: str) -> Iterator[str]:
 def _as_read(text: str) -> Entry | None:
     """The entry for what `log` finds in the text, with that finding's own words."""
     from cudnndiag.logs.stream import read_text
-    from cudnndiag.rules.texts.logged import report_of
+    from cudnndiag.rules.texts.logged import diagnose_text
 
     try:
-        findings = report_of(read_text(text + "\n")).findings
+        findings = diagnose_text(read_text(text + "\n", readers())).findings
     except InputError:
         return None
     finding = next((each for each in findings if each.code not in _NO_ANSWER), None)

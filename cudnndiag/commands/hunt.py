@@ -2,24 +2,25 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
+from random import Random
 from threading import Lock
 
-from cudnndiag.core.results.evidence import FAULTS, Case
+from cudnndiag.commands.conclude import conclude
+from cudnndiag.core.kinds import WITH_COMMANDS
+from cudnndiag.core.results.diagnosis import Diagnosis, NothingDone, OfHunt, Progress, no_progress
+from cudnndiag.core.results.evidence import FAULTS, Case, Environment
 from cudnndiag.core.results.finding import Finding, merged
-from cudnndiag.core.results.report import Progress, Report, no_progress
-from cudnndiag.core.results.verdict import conclude
 from cudnndiag.core.settings import Settings
-from cudnndiag.core.subjects import Problem
+from cudnndiag.core.subjects import LayerPass
 from cudnndiag.core.words import plural
-from cudnndiag.live.examine import blamed, report_on
+from cudnndiag.live.examine import blamed, diagnosis_in
 from cudnndiag.live.prover import Prover
-from cudnndiag.live.random_cases import draw
-from cudnndiag.live.session import Session
-from cudnndiag.live.shrinking.shrinker import Shrinker, add_result
-from cudnndiag.live.workers.pool import pool_of, usual_jobs
-from cudnndiag.ops.registry import WITH_COMMANDS, layer_named
+from cudnndiag.live.session import Session, pool_of, usual_jobs
+from cudnndiag.live.shrinker import Shrinker, add_result
+from cudnndiag.ops.registry import operation_of_kind, samples_of, simplifier_of
+from cudnndiag.render.report import Report
 from cudnndiag.rules.attempts.diagnose import findings_of
 from cudnndiag.rules.attempts.numerics import kind_of
 
@@ -27,13 +28,15 @@ _SEARCH_SHARE = 0.7  # of the budget, once there is something to shrink in the r
 _LEAST_SHRINK_SECONDS = 5.0
 _PROOF_SECONDS = 15.0
 _WORKSPACE_LIMIT = 1 << 30
+_TRIES_NEAR = 50
 
 
 @dataclass
 class _Group:
     """The failures of one kind, by one engine in one pass."""
 
-    example: Case
+    example: Case  # the smallest so far
+    elements: int
     count: int = 0
     shrinker: Shrinker | None = None
 
@@ -42,7 +45,7 @@ class _Group:
 class _Hunt:
     kind: str
     seed: int
-    near: Sequence[Problem]
+    near: Sequence[LayerPass]
     fixed: Mapping[str, object]
     seconds: float
     most_cases: int | None
@@ -66,7 +69,7 @@ class _Hunt:
             limited = problem.but(workspace_limit=problem.workspace_limit or _WORKSPACE_LIMIT)
             self._note(problem, session.run(limited, every=True))
 
-    def _note(self, problem: Problem, case: Case) -> None:
+    def _note(self, problem: LayerPass, case: Case) -> None:
         with self.lock:
             self.cases += 1
             self.verified += sum(attempt.verified for attempt in case.attempts)
@@ -81,11 +84,10 @@ class _Hunt:
                     attempt.step or "",
                     kind_of(attempt),
                 )
-                group = self.groups.setdefault(key, _Group(example))
+                group = self.groups.setdefault(key, _Group(example, problem.elements))
                 group.count += 1
-                elements = layer_named(problem.kind).elements
-                if elements(problem) < elements(group.example.subject):
-                    group.example = example
+                if problem.elements < group.elements:
+                    group.example, group.elements = example, problem.elements
 
     def shrink(self, session: Session, jobs: int) -> None:
         while True:
@@ -103,7 +105,7 @@ def hunt(
     settings: Settings,
     seconds: float,
     seed: int,
-    near: Sequence[Problem] = (),
+    near: Sequence[LayerPass] = (),
     fixed: Mapping[str, object] | None = None,
     jobs: int | None = None,
     most_cases: int | None = None,
@@ -112,26 +114,28 @@ def hunt(
 ) -> Report:
     state = _Hunt(near[0].kind if near else kind, seed, near, fixed or {}, seconds, most_cases)
 
+    return conclude(_diagnosis(state, settings, jobs, progress))
+
+
+def _diagnosis(state: _Hunt, settings: Settings, jobs: int | None, progress: Progress) -> Diagnosis:
     def tick() -> None:
-        progress(f"{plural(state.cases, 'case')}, {plural(len(state.groups), 'kind')} of failure", state.spent, seconds)
+        found = f"{plural(state.cases, 'case')}, {plural(len(state.groups), 'kind')} of failure"
+        progress(found, state.spent, state.seconds)
 
     with Session(settings) as session:
         if session.failure or not session.on_gpu:
-            report = report_on(session, [], [])
-            report.notices = []
-            report.summary = report.summary or "there is no GPU, and only running shows wrong values"
-            return report
+            return replace(diagnosis_in(session, NothingDone.NO_GPU_TO_HUNT_ON, [], []), notices=[])
         size = jobs or usual_jobs(session)
         try:
             with pool_of(session, size) as workers:
                 workers.work(state.search, tick)
                 workers.work(lambda each: state.shrink(each, size), tick)
         except KeyboardInterrupt:
-            return _report(session, state, interrupted=True)
-        return _report(session, state, interrupted=False)
+            return _results(session, state, interrupted=True)
+        return _results(session, state, interrupted=False)
 
 
-def _report(session: Session, state: _Hunt, interrupted: bool) -> Report:
+def _results(session: Session, state: _Hunt, interrupted: bool) -> Diagnosis:
     groups = [state.groups[key] for key in sorted(state.groups, key=str)]
     cases = [group.example for group in groups]
     findings: list[Finding] = findings_of(cases, session.environment)
@@ -141,19 +145,44 @@ def _report(session: Session, state: _Hunt, interrupted: bool) -> Report:
     except KeyboardInterrupt:
         interrupted = True
         session.worker.stop()
-    report = report_on(session, cases, findings)
-    report.basis.compared = state.verified
+    topic = OfHunt(operation_of_kind(state.kind).wording.noun, state.cases, len(groups), state.spent, state.seed)
+    diagnosis = diagnosis_in(session, topic, cases, findings)
+    diagnosis.basis.compared = state.verified
     for group in groups:
         finding = next(each for each in findings if each.cases[0] is group.example)
         finding.count = group.count
         if group.shrinker:
-            add_result(report, finding, group.shrinker, session.settings.words())
-    report.findings, report.interrupted = (
-        merged(findings) if interrupted else blamed(merged(findings), session),
-        interrupted,
-    )
-    effort = f"{plural(state.verified, 'right result')}, {state.spent:.0f} s, seed {state.seed}"
-    done = f"{plural(state.cases, layer_named(state.kind).noun)} ({effort})"
-    found = f"{plural(len(groups), 'kind')} of failure" if groups else "no failure"
-    report.summary = f"{'interrupted; ' * interrupted}{found} in {done}"
-    return conclude(report)
+            add_result(diagnosis, finding, group.shrinker, session.settings.words())
+    diagnosis.findings = merged(findings) if interrupted else blamed(merged(findings), session)
+    diagnosis.interrupted = interrupted
+    return diagnosis
+
+
+def draw(
+    kind: str, seed: int, number: int, near: Sequence[LayerPass], fixed: Mapping[str, object], environment: Environment
+) -> LayerPass:
+    """`fixed` are options that every case keeps. With `near`, those problems come first, and then changes to them."""
+    # It depends only on the seed and the number, so that any worker draws the same ones.
+    random = Random(f"{seed}/{number}")
+    if near:
+        return near[number].unpinned() if number < len(near) else _near(random, random.choice(near))
+    return samples_of(kind).random_problem(random, fixed, environment)
+
+
+def _near(random: Random, problem: LayerPass) -> LayerPass:
+    sizes = simplifier_of(problem.kind).sizes(problem)
+    for _ in range(_TRIES_NEAR):
+        changed = problem.unpinned()
+        for size in random.sample(sizes, random.randint(1, 3)):
+            value = size.get(changed)
+            choices = (
+                value - size.step,
+                value + size.step,
+                value // 2 // size.step * size.step,
+                value * 2,
+                size.simplest,
+            )
+            changed = size.set(changed, max(size.simplest, random.choice(choices)))
+        if changed.well_formed:
+            return changed
+    return problem.unpinned()

@@ -8,23 +8,26 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from cudnndiag.commands.conclude import conclude
 from cudnndiag.core.errors import InputError
+from cudnndiag.core.results.diagnosis import Diagnosis, Progress
 from cudnndiag.core.results.evidence import Environment
-from cudnndiag.core.results.report import Progress, Report
-from cudnndiag.core.results.verdict import conclude
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.verdict import verdict_of
 from cudnndiag.core.settings import Settings, words_of
+from cudnndiag.core.words import switches
 from cudnndiag.install import locate, system
 from cudnndiag.live.examine import blamed
-from cudnndiag.live.replay.one_case import Depth
-from cudnndiag.live.replay.whole_log import failing, replay, replayable, verifiable
+from cudnndiag.live.replay import Depth, failing, replay, replayable, verifiable
 from cudnndiag.live.session import Session
-from cudnndiag.live.speed.layers import add_speed
+from cudnndiag.live.speed.search import add_speed
 from cudnndiag.live.workers.child import signal_name
+from cudnndiag.render.report import Report
 from cudnndiag.render.secrets import words_without_secrets
-from cudnndiag.rules.fixes.next_steps import add_next_steps
-from cudnndiag.rules.programs.coverage import conclude_verified
-from cudnndiag.rules.programs.exits import add_unseen_deaths, forgive_messages
-from cudnndiag.rules.texts.logged import report_of
+from cudnndiag.rules.offers import add_next_steps
+from cudnndiag.rules.programs.exits import without_survived_errors
+from cudnndiag.rules.programs.own_tensors import weigh_own_values
+from cudnndiag.rules.texts.logged import diagnose_text
 from cudnndiag.watch.mappings import mixed_installations
 from cudnndiag.watch.watching import Watched
 
@@ -52,22 +55,19 @@ def _its_settings(watched: Watched, settings: Settings) -> Settings:
     return replace(settings, cudnn=str(folder) if folder else None, python=None if own else python)
 
 
-def _report_of_program(watched: Watched) -> Report:
+def _diagnosis_of_program(watched: Watched) -> Diagnosis:
     observed, ending = watched.observed, None
     if watched.code:
         how = f"was ended by {signal_name(-watched.code)}" if watched.code < 0 else f"exited with {watched.code}"
         ending = f"the program {how}"
-    if observed.hooked.bad:
-        observed.nan_loss = observed.nan_gradient = None  # what --verify found says more
+    known: list[Finding] = []
     if not watched.code:
-        add_unseen_deaths(observed, watched.processes)
-    known = [] if watched.code else forgive_messages(observed, watched.processes)
+        observed, known = without_survived_errors(observed, watched.processes)
     known += [finding for files in watched.mappings.by_process.values() for finding in mixed_installations(files)]
-    report = report_of(observed, of_program=True, ending=ending, known=known)
-    report.log_was_seen = False
+    diagnosis = diagnose_text(observed, of_program=True, ending=ending, known=known)
     if ending:
-        report.notices.insert(0, f"T{ending[1:]}.")
-    return report
+        diagnosis.notices.insert(0, f"T{ending[1:]}.")
+    return diagnosis
 
 
 def _describe_machine(environment: Environment, watched: Watched) -> None:
@@ -96,30 +96,28 @@ def _session(watched: Watched, settings: Settings) -> Session:
     return Session(settings)
 
 
-def _replay_unasked(report: Report, watched: Watched, session: Session, progress: Progress) -> None:
-    chosen, healthy = failing(report), [] if watched.was_signalled else verifiable(report)
+def _replay_unasked(diagnosis: Diagnosis, watched: Watched, session: Session, progress: Progress) -> None:
+    chosen, healthy = failing(diagnosis), [] if watched.was_signalled else verifiable(diagnosis)
     if healthy and session.on_gpu and session.failure:
-        report.notices.append(f"Nothing could be verified by a replay: {session.failure.message}.")
+        diagnosis.notices.append(f"Nothing could be verified by a replay: {session.failure.message}.")
     elif healthy and session.on_gpu:
         chosen += healthy
     if chosen:
-        replay(report, chosen, session, progress, Depth.USED_ENGINES)
+        replay(diagnosis, chosen, session, progress, Depth.USED_ENGINES)
 
 
-def _examine(report: Report, watched: Watched, session: Session, progress: Progress, depth: Depth | None) -> None:
+def _examine(diagnosis: Diagnosis, watched: Watched, session: Session, progress: Progress, depth: Depth | None) -> None:
     try:
         if depth is Depth.USED_ENGINES:
-            _replay_unasked(report, watched, session, progress)
+            _replay_unasked(diagnosis, watched, session, progress)
         elif depth:
-            replay(report, replayable(report), session, progress, depth)
-        leading = report.findings[:1]
-        if not report.interrupted:
-            report.findings = blamed(report.findings, session, of_program=True)
-        if report.verdict == "failed" and report.findings[:1] != leading:
-            report.summary = report.findings[0].message
+            replay(diagnosis, replayable(diagnosis), session, progress, depth)
+        leading, had_failed = diagnosis.findings[:1], verdict_of(diagnosis) == "failed"
+        if not diagnosis.interrupted:
+            diagnosis.findings = blamed(diagnosis.findings, session, of_program=True)
+        diagnosis.blames_installation = had_failed and diagnosis.findings[:1] != leading
     except KeyboardInterrupt:
-        report.interrupted = True
-    conclude(report)
+        diagnosis.interrupted = True
 
 
 def diagnose_watched(
@@ -133,10 +131,10 @@ def diagnose_watched(
     """`depth` is None for no replay at all."""
     if watched.fault:
         raise watched.fault
-    report, hooked = _report_of_program(watched), watched.observed.hooked
-    report.environment.libraries = sorted(watched.libraries)
-    _describe_machine(report.environment, watched)
-    switches = {
+    diagnosis, hooked = _diagnosis_of_program(watched), watched.observed.hooked
+    diagnosis.environment.libraries = sorted(watched.libraries)
+    _describe_machine(diagnosis.environment, watched)
+    given = {
         "--verify": hooked.verifying,
         "--no-hooks": not watched.hooks,
         "--no-replay": depth is None,
@@ -144,20 +142,20 @@ def diagnose_watched(
         "--all": depth is Depth.EVERY_ENGINE,
         "--speed": speed,
     }
-    flags = [flag for flag, is_given in switches.items() if is_given] + words_of([settings])
-    report.command = " ".join(["cudnndiag run", *flags, "--", shlex.join(words_without_secrets(watched.words))])
+    flags = switches(given) + words_of([settings])
+    diagnosis.command = " ".join(["cudnndiag run", *flags, "--", shlex.join(words_without_secrets(watched.words))])
     if settings.cudnn or settings.python:
-        report.notices.append(
+        diagnosis.notices.append(
             f"{'--cudnn' if settings.cudnn else '--python'} did not change the program's cuDNN: it chooses only the "
             "one that replays its operations. To change the program's, install that version in its environment."
         )
-    if report.verdict == "failed" or (depth and replayable(report)):
+    if verdict_of(diagnosis) == "failed" or (depth and replayable(diagnosis)):
         with _session(watched, settings) as session:
-            _examine(report, watched, session, progress, depth)
+            _examine(diagnosis, watched, session, progress, depth)
     if hooked.verifying:
-        conclude_verified(report, hooked)
+        weigh_own_values(diagnosis, hooked)
     if speed:
         with _session(watched, settings) as session:
-            add_speed(report, session, budget, progress, of_program=True)
-    add_next_steps(report)
-    return report
+            add_speed(diagnosis, session, budget, progress, of_program=True)
+    add_next_steps(diagnosis)
+    return conclude(diagnosis)

@@ -74,6 +74,15 @@ def one_of(*choices: str, **spellings: str) -> Callable[[object], str]:
     return read
 
 
+def some_of(*choices: str, **spellings: str) -> Callable[[object], tuple[str, ...]]:
+    def read(value: object) -> tuple[str, ...]:
+        words = word_list(value) or [""]
+        chosen = set(choices if words == ["all"] else map(one_of(*choices, **spellings), words))
+        return tuple(choice for choice in choices if choice in chosen)
+
+    return read
+
+
 def element_type(value: object) -> str:
     name = dtype_named(str(value))
     if name is None:
@@ -120,7 +129,6 @@ class Syntax(Generic[_P]):
     options: Mapping[str, Option]
     describe: Callable[[Mapping[str, object]], list[_P]]  # one problem for each pass
     options_of: Callable[[Sequence[_P]], dict[str, Any]]  # the inverse, without the defaults
-    layer_key: Callable[[_P], Problem]  # what the passes of one layer have in common
     short_help: str
     help: str
     of_a_shape: tuple[str, ...]  # options that keep `hunt` near one layer

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cudnndiag.ops.registry import OPERATIONS
+from cudnndiag.core.kinds import KINDS
 
 DATA = Path(__file__).parent.parent / "data"
 
@@ -29,7 +29,7 @@ def data_of(operation: str) -> Path:
 def table(name: str) -> dict[str, Any]:
     """The shared file of that name, followed by those that operations keep."""
     joined: dict[str, Any] = {}
-    for folder in (DATA, *map(data_of, OPERATIONS)):
+    for folder in (DATA, *map(data_of, KINDS)):
         if (file := folder / f"{name}.toml").exists():
             for key, value in parse_toml(file.read_text(encoding="utf-8")).items():
                 joined[key] = joined.get(key, []) + value if isinstance(value, list) else value

@@ -30,8 +30,8 @@ class Settings:
     ) -> None:
         texts = {"cudnn": cudnn, "python": python, "target": target}
         for name, value in texts.items():
-            text = fspath(value) if isinstance(value, PathLike) else None if value is None else str(value)
-            object.__setattr__(self, name, text)
+            text = fspath(value) if isinstance(value, PathLike) else str(value)
+            object.__setattr__(self, name, None if value is None else text)
         object.__setattr__(self, "device", device)
         object.__setattr__(self, "timeout", timeout)
         if not isinstance(device, int) or not isinstance(timeout, int | float):
@@ -45,7 +45,7 @@ class Settings:
         """The flags that a printed command needs to meet the same cuDNN and GPU."""
         paths = {"cudnn": self.cudnn, "python": self.python, "target": self.target}
         words = [f"--{name} {shell_path(path)}" for name, path in paths.items() if path]
-        return words + [f"--device {self.device}"] * bool(self.device)
+        return [*words, f"--device {self.device}"] if self.device else words
 
 
 def as_list(settings: Settings | Sequence[Settings] | None) -> list[Settings]:

@@ -1,12 +1,14 @@
 """What a case is about. Every subject is frozen and hashable, so that it can be a key."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from cudnndiag.core.errors import InputError
+from cudnndiag.core.tensor import Tensor
 
 Knobs = tuple[tuple[str, int], ...]
+_Subject = TypeVar("_Subject", bound="Subject")
 _Self = TypeVar("_Self", bound="Problem")
 
 
@@ -25,6 +27,27 @@ class Subject:
         """Whether nothing at all is known of it, so that a report does not list it."""
         return False
 
+    @property
+    def layer(self) -> Hashable:
+        """What a logged pass and a layer that the hook saw have in common if they are the same. None if unknown."""
+        return None
+
+    def identity(self: _Subject) -> _Subject:
+        """Without the choices of how to run it. Equal identities share an entry in a report."""
+        return self
+
+    def passes(self, assumed: Collection[str] = ()) -> list["Problem"]:
+        """What to run for it: nothing where too little is known, and every pass where a text did not give one."""
+        return []
+
+    def includes(self, part: "Subject") -> bool:
+        """Whether a refused descriptor, or a message without sizes, can be about this logged subject."""
+        return False
+
+    def as_in_the_program(self, marks: Collection[Hashable], layers: Sequence["Subject"]) -> "Subject":
+        """With what its reader's marks on other calls add to it, and in the terms of the layers that made it."""
+        return self
+
 
 @dataclass(frozen=True)
 class Unknown(Subject):
@@ -42,11 +65,21 @@ class Unknown(Subject):
         return True
 
 
+class ApiTerms(NamedTuple):
+    """What a caller of one of cuDNN's APIs does to choose how an operation runs."""
+
+    way: str = "engine"
+    heuristics: str = "take the first result of the heuristics that builds"
+    workspace_query: str = "CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE"
+
+
 class Problem(Subject):
     """A subject that is described in full, so that it can be run. The defaults suit the graph API.
 
     Each subclass is a frozen dataclass with at least the fields `engine` and `knobs`.
     """
+
+    needs_nvrtc: ClassVar[bool] = False  # all of its engines are compiled at run time
 
     engine: int | None
     knobs: Knobs
@@ -71,6 +104,20 @@ class Problem(Subject):
         return self.engine
 
     @property
+    def api_terms(self) -> ApiTerms:
+        return ApiTerms()
+
+    @property
+    def how_to_pin(self) -> str:
+        """What a caller of cuDNN does to get the pinned engine or algorithm."""
+        return f"take the heuristics' result whose CUDNN_ATTR_ENGINE_GLOBAL_INDEX is {self.pinned}"
+
+    @property
+    def builds_slowly(self) -> bool:
+        """Whether cuDNN is likely to compile an engine for it, so that several workers should start with it."""
+        return self.needs_nvrtc
+
+    @property
     def well_formed(self) -> bool:
         """Whether its sizes define a result."""
         return True
@@ -79,6 +126,17 @@ class Problem(Subject):
     def bytes(self) -> int:
         """What its tensors take on the device."""
         raise NotImplementedError
+
+    def passes(self, assumed: Collection[str] = ()) -> list["Problem"]:
+        return [self]
+
+    def without_pass(self: _Self) -> _Self:
+        """What the passes of one layer have in common."""
+        return self
+
+    def timed_part(self: _Self) -> _Self:
+        """Without what frameworks do with kernels of their own."""
+        return self
 
     def but(self: _Self, **changes: Any) -> _Self:
         changed: Any = self
@@ -109,6 +167,36 @@ class Problem(Subject):
     @classmethod
     def from_message(cls: type[_Self], message: dict[str, Any]) -> _Self:
         return cls(**{name: as_tuples(value) for name, value in message.items()})
+
+
+class LayerPass(Problem):
+    """One pass of a layer that users can describe with flags. It has a reference, so its values can be checked."""
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    @property
+    def batch(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def elements(self) -> int:
+        return sum(tensor.elements for tensor in self.tensors.values())
+
+    @property
+    def parameter_bytes(self) -> int:
+        """The part of `bytes` that does not grow with the batch."""
+        return 0
+
+    @property
+    def result_name(self) -> str:
+        return "result"
+
+    @property
+    def why_all_zeros(self) -> str:
+        """Why its right result can be too close to zero for a comparison to prove anything."""
+        raise NotImplementedError
 
 
 def passes_in(given: object) -> list[Problem]:

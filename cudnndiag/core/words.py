@@ -1,7 +1,7 @@
 """Numbers and lists as messages print them."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
@@ -25,7 +25,8 @@ def commas(numbers: Iterable[object]) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    ending = "es" if noun.endswith("s") else "s"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}{ending}"
 
 
 def listing(items: Iterable[object], conjunction: str = "and") -> str:
@@ -42,6 +43,11 @@ def shell_path(path: str | Path) -> str:
     if Path(path).is_absolute() and len(Path.home().parts) > 1 and Path(path).is_relative_to(Path.home()):
         return "~/" + shlex.quote(str(Path(path).relative_to(Path.home())))
     return shlex.quote(str(path))
+
+
+def switches(given: Mapping[str, object]) -> list[str]:
+    """The flags that are on, for a printed command."""
+    return [flag for flag, is_on in given.items() if is_on]
 
 
 def with_article(noun: str) -> str:

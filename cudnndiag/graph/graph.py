@@ -101,6 +101,10 @@ class Graph(Problem):
     def bytes(self) -> int:
         return sum(tensor.bytes for tensor in self.tensors if tensor.on_device)
 
+    def identity(self) -> "Graph":
+        # A plan that was saved and loaded again, as XLA's are, has its nodes in another order.
+        return self.without_arguments().but(nodes=tuple(sorted(self.nodes, key=repr)))
+
     def without_arguments(self) -> "Graph":
         """As it was built: without the engine, and without what only an execution gives."""
         return Graph(tuple(tensor._replace(value=None, offset=0) for tensor in self.tensors), self.nodes)

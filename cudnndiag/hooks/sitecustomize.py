@@ -7,7 +7,7 @@ FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 def _stand_in(name):  # type: (str) -> list[str]
-    """What a launch script would have put where our entry is. `watch/python_path.py` has worked that out."""
+    """What a launch script would have put where our entry is. `watch/launch_scripts.py` has worked that out."""
     try:
         with open(os.path.join(FOLDER, name)) as file:
             return [entry for entry in map(os.path.abspath, file.read().splitlines()) if entry not in sys.path]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from cudnndiag.core.cudnn.status import version_text
 from cudnndiag.install import elf, linker, locate, wheels
-from cudnndiag.install.survey import Survey
+from cudnndiag.install.parts import Survey
 
 Ask = Callable[[dict[str, Any]], dict[str, Any]]
 PartState = Literal["missing", "damaged", "does not load", "not tried", "other version", "ok"]

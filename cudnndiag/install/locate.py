@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.files.kinds import LIBRARY, refuse_other_kind
+from cudnndiag.core.files.file_kinds import LIBRARY, refuse_other_kind
 from cudnndiag.install import elf, linker
 from cudnndiag.install.linker import SEARCH_VARIABLE, WINDOWS
 

@@ -8,10 +8,11 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from cudnndiag.core.cudnn.status import version_tuple
-from cudnndiag.install import elf, linker, locate
+from cudnndiag.install import elf, linker, locate, wheels
 from cudnndiag.install.locate import Copy, Interpreter
 
 # Each after those that it needs.
@@ -133,3 +134,34 @@ def _asks_for_full_names(dispatcher: Path) -> bool:
     with suppress(OSError):
         return locate.major_version(dispatcher) >= 9 and _FULL_NAME_FORMAT in dispatcher.read_bytes()
     return False
+
+
+class Survey:
+    def __init__(self, copy: Copy, python: Interpreter) -> None:
+        self.copy, self.python = copy, python
+        self.major = major_of(copy)
+
+    @cached_property
+    def site(self) -> Path | None:
+        """The site-packages folder, for a copy that is laid out as a wheel."""
+        return wheels.site_of(self.copy.library)
+
+    @cached_property
+    def wheels(self) -> list[wheels.Wheel]:
+        return wheels.cudnn_wheels(self.site) if self.site else []
+
+    @cached_property
+    def version(self) -> str | None:
+        recorded = ".".join(self.wheels[0].version.split(".")[:3]) if len(self.wheels) == 1 else None
+        return version_of(self.copy.library) or recorded
+
+    def file_name(self, part: str) -> str:
+        return file_name(part, self.major)
+
+    def is_own(self, file: Path) -> bool:
+        return file.parent.resolve() == self.copy.folder.resolve()
+
+    @cached_property
+    def parts(self) -> dict[str, Path | None]:
+        """The file that each part would be loaded from. None: there is none."""
+        return loaded_parts(self.copy, self.python)

@@ -9,7 +9,7 @@ from cudnndiag.core.words import shell_path
 from cudnndiag.install import linker, locate, package_managers, wheels
 from cudnndiag.install.linker import SEARCH_VARIABLE
 from cudnndiag.install.locate import Interpreter
-from cudnndiag.install.survey import Survey
+from cudnndiag.install.parts import Survey
 from cudnndiag.install.wheels import CudnnRequirement
 
 _COMPANIONS = {"cublasLt": "nvidia-cublas", "nvrtc": "nvidia-cuda-nvrtc"}

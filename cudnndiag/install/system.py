@@ -1,6 +1,7 @@
 """What a maintainer asks first about a machine: its driver, its operating system and its frameworks."""
 
 import os
+import platform
 import re
 import sys
 from collections.abc import Iterable
@@ -11,9 +12,7 @@ from cudnndiag.core.results.evidence import Environment
 from cudnndiag.install.locate import files_in
 
 _DRIVER_FILES = (Path("/proc/driver/nvidia/version"), Path("/sys/module/nvidia/version"))
-_RELEASE_FILES = (Path("/etc/os-release"), Path("/usr/lib/os-release"))
 _DRIVER_RELEASE = re.compile(r"(?<![\w.])\d{3,4}\.\d{1,3}(?:\.\d{1,3})?(?![\w.])")
-_PRETTY_NAME = re.compile(r"""(?m)^PRETTY_NAME=["']?([^"'\n]{1,100})""")
 _FRAMEWORKS = {
     "torch": "PyTorch",
     "jax": "JAX",
@@ -37,8 +36,10 @@ def operating_system() -> str:
         return sys.platform
     system = os.uname()
     kernel = f"{system.sysname} {system.release} on {system.machine}"
-    name = next(filter(None, (_PRETTY_NAME.search(_text_of(file)) for file in _RELEASE_FILES)), None)
-    return f"{name[1]}, {kernel}" if name else kernel
+    try:
+        return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {kernel}"
+    except (OSError, UnicodeError):
+        return kernel
 
 
 def installed_frameworks(folders: Iterable[Path]) -> dict[str, str]:

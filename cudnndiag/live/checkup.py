@@ -1,16 +1,19 @@
 """Examines an installation. Each check stands alone: one that crashes is a finding, and the others go on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.results.finding import Finding, merged
-from cudnndiag.core.results.report import tool_fault
+from cudnndiag.core.results.finding import Finding, merged, tool_fault
 from cudnndiag.install import wheels
 from cudnndiag.install.inventory import Inventory, take_inventory
-from cudnndiag.install.survey import Survey
+from cudnndiag.install.parts import Survey
 from cudnndiag.live.session import Session
-from cudnndiag.live.workers.library_loads import Loader, loader
+from cudnndiag.live.workers.child import Child
+from cudnndiag.live.workers.connection import LEAST_START_SECONDS
+from cudnndiag.live.workers.scratch import scratch_folder
 from cudnndiag.rules.installations import broken_files, surroundings
 
 # What a damaged installation makes of the worker's start. The files' own findings say it better.
@@ -18,7 +21,38 @@ FOLLOW_ONS = ("missing-library", "broken-library", "mixed-installation", "missin
 _OF_A_LACK = ("missing-library", "broken-library", "missing-dependency")  # these fail even what ran
 
 
-class Examination:
+class Loader:
+    def __init__(self, folder: Path, timeout: float) -> None:
+        self._folder, self._timeout = folder, max(timeout, LEAST_START_SECONDS)
+        self._child = Child(folder, "loads", "loadcheck")
+        self._succeeded: list[dict[str, Any]] = []
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The answer has `error` where it failed, also where it took the child with it."""
+        self._child.send(request)
+        event = self._child.receive(self._timeout)
+        if event["event"] == "done":
+            if request["request"] != "gpus" and "error" not in event["answer"]:
+                self._succeeded.append(request)
+            return event["answer"]
+        error = " ".join(f"{event['how']} {self._child.output()[-300:]}".split())
+        self._child = Child(self._folder, "loads", "loadcheck")
+        for earlier in self._succeeded:  # later parts build on them
+            self._child.send(earlier)
+            self._child.receive(self._timeout)
+        return {"error": error}
+
+    def close(self) -> None:
+        self._child.kill()
+
+
+@contextmanager
+def loader(timeout: float) -> Iterator[Loader]:
+    with scratch_folder() as folder, closing(Loader(folder, timeout)) as opened:
+        yield opened
+
+
+class Checkup:
     def __init__(self, session: Session, libraries: Loader, needs_nvrtc: bool = False) -> None:
         self._session, self._libraries, self._needs_nvrtc = session, libraries, needs_nvrtc
         self.survey = Survey(session.copy, session.python) if session.copy else None
@@ -64,10 +98,7 @@ class Examination:
 
     def frameworks(self) -> None:
         if survey := self.survey:
-            self.check(
-                "the frameworks",
-                lambda: surroundings.frameworks(survey, self.inventory, self._requirements()),
-            )
+            self.check("the frameworks", lambda: surroundings.frameworks(survey, self.inventory, self._requirements()))
 
     def _requirements(self) -> list[wheels.CudnnRequirement]:
         return wheels.cudnn_requirements(self._session.python.folders)
@@ -87,16 +118,16 @@ def with_installation(
 ) -> list[Finding]:
     """Where the installation is at fault: its own findings, in place of the suspect ones that follow from them."""
     with loader(session.settings.timeout) as libraries:
-        examination = Examination(session, libraries, needs_nvrtc)
-        examination.name_holders(suspect)
-        examination.files()
+        checkup = Checkup(session, libraries, needs_nvrtc)
+        checkup.name_holders(suspect)
+        checkup.files()
         if of_program:
-            examination.frameworks()
-    if not examination.errors:
+            checkup.frameworks()
+    if not checkup.errors:
         return findings
     replaced = [each for each in suspect if each.code in FOLLOW_ONS or each.category == "undetermined"]
     ran = all(finding.severity != "error" for finding in suspect)
-    causes = merged(examination.errors)
+    causes = merged(checkup.errors)
     for cause in causes:
         cause.severity = "warning" if ran and cause.code not in _OF_A_LACK else "error"
         cause.cases = [case for finding in replaced for case in finding.cases]

@@ -1,22 +1,21 @@
-"""Runs problems in a session, and turns what happened into a report."""
+"""Runs problems in a session, and turns what happened into a diagnosis."""
 
 from collections.abc import Callable, Sequence
 from os import PathLike
 
 from cudnndiag.core.cudnn.status import version_tuple
-from cudnndiag.core.results.evidence import FAULTS, Case
+from cudnndiag.core.results.diagnosis import Aside, Diagnosis, Evidence, NothingDone, OfLayers, Topic
+from cudnndiag.core.results.evidence import Case
 from cudnndiag.core.results.finding import Finding, merged
-from cudnndiag.core.results.report import Aside, Evidence, Report, worst
-from cudnndiag.core.results.verdict import conclude
+from cudnndiag.core.results.verdict import worst
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.words import listing, plural
 from cudnndiag.install import elf, locate, parts
 from cudnndiag.install.mapped import ENGINE_PARTS, engine_parts_in
 from cudnndiag.live.prover import Prover
 from cudnndiag.live.session import Session
-from cudnndiag.ops.registry import layer_named, operation_of, runnable
+from cudnndiag.ops.registry import operation_of
 from cudnndiag.rules.attempts.diagnose import findings_of
-from cudnndiag.rules.fixes.offers import offer_untested
+from cudnndiag.rules.offers import offer_untested
 
 
 def examine(
@@ -25,7 +24,7 @@ def examine(
     every: bool = False,
     save_log: str | PathLike[str] | None = None,
     append: bool = False,
-) -> Report:
+) -> Diagnosis:
     done: list[Case] = []
     runs = [] if session.failure else problems
     try:
@@ -38,39 +37,36 @@ def examine(
     cases = done or [Case(problem) for problem in problems]
     for case, problem in zip(cases, problems, strict=True):
         case.name = problem.layer_name
-    report = report_on(session, cases, findings)
-    report.summary = report.summary or summary_of(cases, session.on_gpu)
-    report.every_attempt = every
-    return report
+    diagnosis = diagnosis_in(session, OfLayers(), cases, findings)
+    diagnosis.every_attempt = every
+    return diagnosis
 
 
-def _interrupted(session: Session, problems: Sequence[Problem], done: list[Case], every: bool) -> Report:
+def _interrupted(session: Session, problems: Sequence[Problem], done: list[Case], every: bool) -> Diagnosis:
     session.worker.stop()
     findings = merged(findings_of(done, session.environment))
     for finding in findings:
         if finding.severity != "note":
             offer_untested(finding, [], session.environment, session.settings.words())
-    report = report_on(session, done + [Case(problem) for problem in problems[len(done) :]], findings)
-    so_far = f": {summary_of(done, session.on_gpu)}" if done else ""
-    report.summary = f"interrupted after {len(done)} of {plural(len(problems), 'pass')}{so_far}"
-    report.interrupted, report.every_attempt = True, every
-    return conclude(report)
+    cases = done + [Case(problem) for problem in problems[len(done) :]]
+    diagnosis = diagnosis_in(session, OfLayers(interrupted_after=len(done)), cases, findings)
+    diagnosis.interrupted, diagnosis.every_attempt = True, every
+    return diagnosis
 
 
-def each_in_turn(sessions: Sequence[Session], work: Callable[[Session], Report]) -> list[Report]:
+def each_in_turn(sessions: Sequence[Session], work: Callable[[Session], Diagnosis]) -> list[Diagnosis]:
     """After an interrupt, the reports that there are."""
-    reports: list[Report] = []
+    diagnoses: list[Diagnosis] = []
     try:
         for session in sessions:
-            reports.append(work(session))
-            if reports[-1].interrupted:
+            diagnoses.append(work(session))
+            if diagnoses[-1].interrupted:
                 break
     except KeyboardInterrupt:
-        if not reports:
+        if not diagnoses:
             raise
-        reports[-1].interrupted = True
-        conclude(reports[-1])
-    return reports
+        diagnoses[-1].interrupted = True
+    return diagnoses
 
 
 def blamed(
@@ -83,7 +79,7 @@ def blamed(
         if ((finding.category == "env" or finding.code == "gpu-full") and finding.severity != "note")
         or (finding.category == "undetermined" and finding.severity == "error")
     ]
-    needs_nvrtc = any(runnable(each.subject).needs_nvrtc for each in cases if isinstance(each.subject, Problem))
+    needs_nvrtc = any(each.conv.needs_nvrtc for each in cases if isinstance(each.conv, Problem))
     if not suspect and (of_program or _looks_whole(session, needs_nvrtc)):
         return findings
     from cudnndiag.live.checkup import with_installation  # its imports would slow every healthy run
@@ -104,30 +100,28 @@ def _looks_whole(session: Session, needs_nvrtc: bool) -> bool:
     return any("nvrtc" in file.name and not elf.damage(file) for file in companions)
 
 
-def report_on(session: Session, cases: list[Case], findings: list[Finding]) -> Report:
+def diagnosis_in(session: Session, topic: Topic, cases: list[Case], findings: list[Finding]) -> Diagnosis:
     """Adds what the session knows: the kind of evidence, its limits, and a broken environment."""
     environment = session.environment
     for case in cases:
         case.context = tuple(session.settings.words())
     by_cudnn = any(attempt.by != "rules" for case in cases for attempt in case.attempts)
-    evidence: Evidence = "executed" if session.on_gpu else "predicted" if by_cudnn else "rules"
-    report = Report("undetermined", evidence, "", environment, cases, findings)
-    report.basis.target_named = session.settings.target is not None
+    without_gpu: Evidence = "predicted" if by_cudnn else "rules"
+    evidence: Evidence = "executed" if session.on_gpu else without_gpu
+    diagnosis = Diagnosis(topic, evidence, environment, cases, findings)
+    diagnosis.basis.target_named = session.settings.target is not None
     if session.failure:
-        report.summary = f"nothing could be run, for a reason outside the {_noun(cases)}"
+        diagnosis.topic = NothingDone.START_FAILED
         of_target = session.settings.target and session.failure.code == "unsupported-gpu"
-        report.findings = [session.failure] if of_target else blamed([session.failure], session)
-        return conclude(report)
+        diagnosis.findings = [session.failure] if of_target else blamed([session.failure], session)
+        return diagnosis
     session.note_libraries()
     if not session.on_gpu:
-        report.notices = _without_gpu(session, cases)
+        diagnosis.notices = _without_gpu(session, cases)
     if not session.on_gpu and session.settings.target is None:
         for case in cases:  # a job that has lost its GPU must not pass
             case.verdict = worst([case.verdict, "undetermined"])
-    overruling = (each for each in findings if each.bars_ok or (each.category, each.severity) == ("env", "error"))
-    if all(case.verdict != "failed" for case in cases) and (finding := next(overruling, None)):
-        report.summary = finding.message
-    return conclude(report)
+    return diagnosis
 
 
 def _without_gpu(session: Session, cases: list[Case]) -> list[str]:
@@ -138,7 +132,7 @@ def _without_gpu(session: Session, cases: list[Case]) -> list[str]:
         return [f"Nothing was executed: no cuDNN was found, so this is only what our own rules say for {device}."]
     notices = [f"Nothing was executed: {why}cuDNN {environment.cudnn_version} was asked about {device}."]
     ruled = sorted({str(attempt.api) for case in cases for attempt in case.attempts if attempt.by == "rules"})
-    own = {runnable(case.subject).rules_notice for case in cases if isinstance(case.subject, Problem)}
+    own = {operation_of(case.conv).predictions.notice for case in cases if isinstance(case.conv, Problem)}
     if own and None not in own:
         notices = [
             f"Nothing was executed: {why}this is a prediction for cuDNN {environment.cudnn_version} on {device}."
@@ -155,39 +149,3 @@ def _without_gpu(session: Session, cases: list[Case]) -> list[str]:
     if session.settings.target is None:
         notices.append("A prediction counts as ok only for a --target that you name, such as --target h100.")
     return notices
-
-
-def _noun(cases: Sequence[Case]) -> str:
-    nouns = {operation_of(case.subject).noun for case in cases}
-    return nouns.pop() if len(nouns) == 1 else "operation"
-
-
-def summary_of(cases: Sequence[Case], executed: bool) -> str:
-    operation = layer_named(cases[0].subject.kind)
-
-    def passes(chosen: list[Case]) -> str:
-        if len({case.subject.kind for case in cases}) > 1:
-            return f"{len(chosen)} of {len(cases)} passes"
-        names = [operation.pass_title(case.subject) for case in chosen]
-        if len(set(names)) < len(names):
-            return f"{len(names)} of {len(cases)} passes"
-        return operation.all_passes if len(names) == operation.passes_in_all else "the " + listing(names)
-
-    if faulty := [case for case in cases if case.having(*FAULTS)]:
-        outcomes = {attempt.outcome for case in faulty for attempt in case.having(*FAULTS)}
-        what = {"wrong": "wrong values", "crashed": "a crash", "timeout": "a hang"}
-        seen = listing(words for outcome, words in what.items() if outcome in outcomes)
-        return f"{seen} {'' if executed else 'predicted '}in {passes(faulty)}"
-    if misdescribed := [case for case in cases if case.verdict == "failed" and case.working]:
-        return f"cuDNN {'computed' if executed else 'would compute'} another layer in {passes(misdescribed)}"
-    if refused := [case for case in cases if case.verdict == "failed"]:
-        if len(refused) == len(cases) == operation.passes_in_all:
-            return f"{operation.no_pass} {'ran' if executed else 'would run'}"
-        return f"{passes(refused)} {'did' if executed else 'would'} not run"
-    if unknown := [case for case in cases if not case.working]:
-        return f"it is not known whether {passes(unknown)} would run"
-    if not executed:
-        return f"predicted to run: {passes(list(cases))}"
-    if all(case.verdict == "ok" for case in cases):
-        return f"{passes(list(cases))} ran and gave the right values"
-    return f"{passes(list(cases))} ran, but values were not checked"

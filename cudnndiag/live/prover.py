@@ -10,11 +10,10 @@ from cudnndiag.core.results.finding import Candidate, Finding, Proof
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import size
 from cudnndiag.live.session import Session
-from cudnndiag.ops.registry import runnable
-from cudnndiag.rules.attempts.engine_choice import pinned_refusal
+from cudnndiag.ops.registry import operation_of
+from cudnndiag.rules.attempts.diagnose import pinned_refusal
 from cudnndiag.rules.attempts.numerics import ENGINE_FAULTS
-from cudnndiag.rules.fixes.candidates import single_changes, with_attempt
-from cudnndiag.rules.fixes.offers import MOST_FIXES, add_ways_out, fix_from, grouped
+from cudnndiag.rules.offers import MOST_FIXES, add_ways_out, fix_from, grouped, single_changes, with_attempt
 
 _PROOFS = get_args(Proof)
 _WORKSPACE_CODES = ("workspace-too-small", "workspace-too-large")
@@ -52,7 +51,7 @@ class Prover:
 
     def _prove(self, finding: Finding) -> None:
         environment = self._session.environment
-        problems = [case.subject for case in finding.cases if isinstance(case.subject, Problem)]
+        problems = [case.conv for case in finding.cases if isinstance(case.conv, Problem)]
         if finding.code in ENGINE_FAULTS and problems:
             self._replace_engine(finding, problems[0], finding.cases[0])
         elif finding.code in _WORKSPACE_CODES:
@@ -127,7 +126,7 @@ class Prover:
         return [with_attempt(problem, best, f", which needs {size(best.workspace or 0)}")] if best else []
 
     def _replace_engine(self, finding: Finding, problem: Problem, case: Case) -> None:
-        bad = finding.culprit
+        operation, bad = operation_of(problem), finding.culprit
         if bad is None or bad.id is None or bad.api is None:
             finding.candidates = single_changes(problem, self._session.environment)
             return
@@ -137,13 +136,15 @@ class Prover:
         if best is None:
             if already or self._trial(problem.through(bad.api), every=True).attempts:  # or else the time had run out
                 finding.details.append(f"Nothing else in the {bad.api} API gave the right values here.")
-            finding.candidates = runnable(problem).detours(problem, bad)
+            finding.candidates = operation.fixes.remedies(problem, finding)
             return
         cost = f"{best.time_ms:.3g} ms and {size(best.workspace or 0)} of workspace"
         if bad.time_ms:
             cost += f", against {bad.time_ms:.3g} ms and {size(bad.workspace or 0)}"
         candidate = with_attempt(problem, best, f", the fastest right one: {cost}")
         fix = fix_from([candidate], "executed", self._session.settings.words())
-        finding.fixes.append(runnable(problem).blocking(problem, bad, fix))
-        if not runnable(problem).engine_can_be_chosen:
-            finding.candidates = runnable(problem).detours(problem, bad)
+        if operation.engine_choice:
+            finding.fixes.append(operation.engine_choice.blocking(problem, bad, fix))
+        else:  # naming an engine is then no help to a framework's user
+            finding.fixes.append(fix)
+            finding.candidates = operation.fixes.remedies(problem, finding)

@@ -1,28 +1,46 @@
 """One cuDNN on one real or described GPU: runs problems, and judges what the worker measured."""
 
-from collections.abc import Mapping
-from dataclasses import fields
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
 from functools import cached_property
 from os import PathLike
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.files.atomic import replacing
-from cudnndiag.core.gpus.target import DEFAULT_TARGET, is_target_file, load_target
-from cudnndiag.core.protocol import Event, Run, Start, StartFailure
-from cudnndiag.core.results.evidence import FAULTS, Attempt, Case, Environment
+from cudnndiag.core.protocol import Event, Measured, Run, Start, StartFailure
+from cudnndiag.core.results.evidence import (
+    FAULTS,
+    RUNS,
+    Attempt,
+    Case,
+    Check,
+    Environment,
+    Example,
+    Outcome,
+    Shortage,
+    Stray,
+)
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.settings import Settings
-from cudnndiag.core.subjects import Problem
+from cudnndiag.core.subjects import LayerPass, Problem, as_tuples
+from cudnndiag.core.targets import DEFAULT_TARGET, is_target_file, load_target
 from cudnndiag.install import locate, parts, system
-from cudnndiag.live.attempts import attempt_of, relevant
 from cudnndiag.live.workers.connection import Worker
-from cudnndiag.ops.registry import runnable
-from cudnndiag.rules.attempts import architecture
-from cudnndiag.rules.attempts.diagnose import verdict_of
-from cudnndiag.rules.attempts.target_memory import judged_by_memory
+from cudnndiag.ops.registry import operation_of
+from cudnndiag.rules.attempts.allocation import judged_by_memory
+from cudnndiag.rules.attempts.diagnose import case_verdict
 from cudnndiag.rules.installations import start_failures
+
+_OUTCOMES: dict[str, Outcome] = {"ran": "ok", "built": "predicted"}  # the worker's other words are ours too
+_FIELDS = {field.name for field in fields(Attempt)} - {"outcome", "check"}
+_MOST_JOBS = 8
+_MEMORY_PER_JOB = 3 << 30
+_TICK_SECONDS = 0.1
 
 
 def worker_settings(settings: Settings, copy: locate.Copy | None, python: locate.Interpreter) -> Start:
@@ -119,7 +137,7 @@ class Session:
         if "failure" in self._start:
             return start_failures.failure(self._start["failure"], self.environment, self.copy and self.copy.library)
         if self.settings.target is not None:
-            return architecture.unserved(self.environment)
+            return start_failures.unserved(self.environment)
         return start_failures.no_cudnn(self.python, self.environment) if self.on_gpu and self.copy is None else None
 
     def note_libraries(self) -> None:
@@ -139,18 +157,113 @@ class Session:
         case = Case(problem)
         for api in problem.apis:
             case.attempts += self._attempts(problem, run_request(problem, api, every, timed, traced))
-        case.verdict = verdict_of(case)
+        case.verdict = case_verdict(case)
         case.executions = sum(not attempt.step for attempt in case.having("ok", *FAULTS)) if self.on_gpu else 0
         return case
 
     def _attempts(self, problem: Problem, request: Run) -> list[Attempt]:
-        operation, api, environment = runnable(problem), request["api"], self.environment
-        answer = operation.answer_unasked(problem, api, environment, self.on_gpu)
+        predictions, api, environment = operation_of(problem).predictions, request["api"], self.environment
+        answer = predictions.without_asking(problem, api, environment, self.on_gpu)
         if answer is None and self.copy is None:
-            answer = operation.by_rules(problem, api, environment)
+            answer = predictions.by_rules(problem, api, environment)
         if answer:
             return [answer if self.on_gpu else judged_by_memory(problem, answer, environment)]
         attempts = [attempt_of(each, problem, api, environment, self.on_gpu) for each in self.worker.attempts(request)]
         if not self.on_gpu:
             attempts = [judged_by_memory(problem, attempt, environment) for attempt in attempts]
         return relevant(attempts, request["every"])
+
+
+def attempt_of(measured: Measured, problem: Problem, api: str, environment: Environment, on_gpu: bool) -> Attempt:
+    operation, raw = operation_of(problem), measured["outcome"]
+    if raw == "accepted":
+        return operation.predictions.by_rules(problem, api, environment)
+    outcome = _OUTCOMES.get(raw) or cast(Outcome, raw)
+    known = {name: as_tuples(value) for name, value in measured.items() if name in _FIELDS}
+    attempt = Attempt(api, outcome, cudnn_version=environment.cudnn_version, **known)
+    if attempt.id is None and not attempt.step:
+        attempt = replace(attempt, id=problem.pinned)
+    attempt = replace(attempt, blocked=operation.is_blocked(problem, attempt, environment))
+    if attempt.shortage:
+        return replace(attempt, shortage=Shortage(*attempt.shortage))
+    if raw == "ran":
+        return _judged(problem, attempt, measured.get("check"))
+    return attempt if on_gpu else operation.predictions.amended(problem, attempt)
+
+
+def _judged(problem: Problem, attempt: Attempt, measured: dict[str, Any] | None) -> Attempt:
+    if measured is None:
+        return replace(attempt, unchecked=attempt.unchecked or "the worker sent no comparison")
+    check = Check(**{name: as_tuples(value) for name, value in measured.items()})
+    check = replace(
+        check, example=check.example and Example(*check.example), strays=tuple(Stray(*stray) for stray in check.strays)
+    )
+    # Rounding may vary from run to run, unless determinism was asked for.
+    if check.damaged or (check.varies and problem.deterministic):
+        return replace(attempt, outcome="wrong", check=check)
+    if check.informative:
+        return replace(attempt, check=check, unchecked=None)
+    why = problem.why_all_zeros if isinstance(problem, LayerPass) else "the right result is nearly all zeros"
+    return replace(attempt, check=check, unchecked=why)
+
+
+def relevant(attempts: list[Attempt], every: bool) -> list[Attempt]:
+    """One attempt for each algorithm or engine. Without `every`, refusals on the way to a success are no news."""
+    by_id: dict[tuple[str | None, int | None], Attempt] = {}
+    for attempt in attempts:
+        earlier = by_id.get((attempt.step, attempt.id))
+        if earlier is None or (earlier.outcome in ("refused", "skipped") and attempt.outcome != "refused"):
+            by_id[attempt.step, attempt.id] = attempt
+    kept = list(by_id.values())
+    ran = [attempt for attempt in kept if attempt.outcome in RUNS + FAULTS and not attempt.step]
+    # Where PyTorch blocks the first choice, XLA and C programs still take it, so both are reported.
+    first = next(iter(ran), None)
+    picked = next((attempt for attempt in ran if not attempt.blocked), None)
+    return [
+        attempt if attempt.id is None else replace(attempt, picked=attempt is picked, first_choice=attempt is first)
+        for attempt in kept
+        if every or not ran or attempt in ran or attempt.step
+    ]
+
+
+def usual_jobs(session: Session) -> int:
+    """For small convolutions only: large ones would take each other's memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(_MOST_JOBS, cores, (session.environment.memory_free or 0) // _MEMORY_PER_JOB))
+
+
+class Pool:
+    def __init__(self, sessions: list[Session]) -> None:
+        self._sessions = sessions
+
+    def work(self, job: Callable[[Session], None], tick: Callable[[], None]) -> None:
+        """Runs `job` once for each worker that starts. An error or Ctrl-C stops them all, and is raised again."""
+
+        def if_usable(session: Session) -> None:
+            if not session.failure:
+                job(session)
+
+        with ThreadPoolExecutor(len(self._sessions)) as pool:
+            try:
+                waiting = {pool.submit(if_usable, session) for session in self._sessions}
+                while waiting:
+                    done, waiting = wait(waiting, _TICK_SECONDS)
+                    for future in done:
+                        future.result()
+                    tick()
+            except BaseException:
+                for session in self._sessions:
+                    session.worker.stop()
+                raise
+
+
+@contextmanager
+def pool_of(first: Session, jobs: int) -> Iterator[Pool]:
+    with ExitStack() as cleanup:
+        further = [cleanup.enter_context(Session(first.settings)) for _ in range(jobs - 1)]
+        try:
+            yield Pool([first, *further])
+        finally:
+            # All at once, since the driver takes its time over each.
+            with ThreadPoolExecutor(jobs) as pool:
+                pool.map(lambda session: session.worker.stop(), further)

@@ -1,13 +1,12 @@
 """What the hook of `run` saw inside a program. `hooks/notes.py` writes it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Subject
-from cudnndiag.ops.registry import operation_named
 
 
 @dataclass
@@ -57,15 +56,19 @@ class Hooked:
     skipping: dict[str, bool] = field(default_factory=dict)  # by process: whether all its last steps were skipped
 
 
-def read_notes(lines: Iterable[bytes], process: str, hooked: Hooked) -> None:
+# From the kind of an operation, and its options as the hook gives them, to the passes of that layer.
+PassesOf = Callable[[str, Mapping[str, Any]], list[Subject]]
+
+
+def read_notes(lines: Iterable[bytes], process: str, hooked: Hooked, passes_of: PassesOf) -> None:
     for line in lines:
         try:
-            _take(json.loads(line), process, hooked)
+            _take(json.loads(line), process, hooked, passes_of)
         except (ValueError, LookupError, TypeError):  # the process was killed in the middle of a line
             hooked.blind["lost"] = ""
 
 
-def _take(note: dict[str, Any], process: str, hooked: Hooked) -> None:
+def _take(note: dict[str, Any], process: str, hooked: Hooked, passes_of: PassesOf) -> None:
     kind = note["note"]
     if kind == "attached":
         hooked.pytorch = note["pytorch"]
@@ -89,7 +92,7 @@ def _take(note: dict[str, Any], process: str, hooked: Hooked) -> None:
         hooked.saved.append(note)
     elif kind == "site":
         if note["site"] not in hooked.sites:
-            hooked.sites[note["site"]] = Site(operation_named(note["operation"]).hooked(note["options"]))
+            hooked.sites[note["site"]] = Site(passes_of(note["operation"], note["options"]))
     else:
         site, where = hooked.sites.setdefault(note["site"], Site([])), note.get("where") and Where(*note["where"])
         sighting = Sighting(site, tuple(note.get("results", ())), process, where, note)

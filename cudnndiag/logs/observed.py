@@ -12,8 +12,7 @@ from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
 from cudnndiag.logs.hook_notes import Hooked
 from cudnndiag.logs.input.limits import MOST_FAILURES, MOST_OPERATIONS
-from cudnndiag.logs.trace.planning import Planning
-from cudnndiag.ops.registry import operation_of
+from cudnndiag.logs.planning import Planning
 
 _MOST_GAPS = 20
 _MOST_PLACES = 64  # of one failure or message
@@ -98,6 +97,13 @@ class Entry:
     where: list[Where] = field(default_factory=list)
     planning: dict[str, Planning] = field(default_factory=dict)  # by process
 
+    def as_run(self) -> Problem:
+        """After autotuning, the way that ran most, or last, is the one that was chosen."""
+        ran = +self.executions
+        problem = max(reversed(ran), key=ran.__getitem__).subject if ran else self.described.subject
+        assert isinstance(problem, Problem)
+        return problem
+
 
 @dataclass
 class Failure:
@@ -120,7 +126,7 @@ def nowhere(message: tuple[int, int] | str) -> list[Where]:
 
 
 def identity(subject: Subject) -> Subject:
-    return Unknown() if subject.is_blank else operation_of(subject).identity(subject)
+    return Unknown() if subject.is_blank else subject.identity()
 
 
 @dataclass
@@ -170,6 +176,15 @@ class Observed:
     def states_an_error(self) -> bool:
         entries = (table("messages")[statement.name] for statement in self.statements)
         return any(entry.get("severity", "error") == "error" and not entry.get("if_failed") for entry in entries)
+
+    def copy(self) -> "Observed":
+        """With entries and failures of its own. Rules draw their conclusions on a copy, and never edit the evidence."""
+        entries = {
+            key: replace(entry, executions=entry.executions.copy(), remarks=dict(entry.remarks))
+            for key, entry in self.entries.items()
+        }
+        failures = {key: replace(failure, where=list(failure.where)) for key, failure in self.failures.items()}
+        return replace(self, entries=entries, failures=failures)
 
     def entry(self, described: Described) -> Entry:
         key = identity(described.subject)

@@ -1,13 +1,11 @@
 """What an operation gives the readers of text: `READER` in its module `reader`."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
 from cudnndiag.logs.observed import Described, Misaligned, Observed
-from cudnndiag.logs.trace.records import Record
-from cudnndiag.ops.registry import OPERATIONS, part_of
+from cudnndiag.logs.records import Record
 
 Span = tuple[int, int]
 # It tells `observed` what it finds in a text, and gives the spans that it has dealt with. Later ones do not see those,
@@ -65,11 +63,6 @@ class Reader:
 
     def subject_near(self, mention: Mention) -> Subject | None:
         return None
-
-
-@cache
-def readers() -> list[Reader]:
-    return [part_of(name, "reader", "READER") for name in OPERATIONS]
 
 
 def arguments_of(record: Record, readers: Sequence[Reader]) -> Arguments | None:

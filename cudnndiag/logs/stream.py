@@ -3,27 +3,25 @@
 from collections.abc import Iterable, Sequence
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.files.kinds import PROGRAM, kind_of, wrong_kind
-from cudnndiag.core.results.report import Progress, no_progress
+from cudnndiag.core.files.file_kinds import PROGRAM, kind_of, wrong_kind
+from cudnndiag.core.results.diagnosis import Progress, no_progress
 from cudnndiag.core.words import listing, plural
-from cudnndiag.logs.input.json_text import Document
 from cudnndiag.logs.input.source import SourceTexts, sources
+from cudnndiag.logs.lines.json_text import Document
 from cudnndiag.logs.lines.sieve import Sieve
 from cudnndiag.logs.observed import Observed
 from cudnndiag.logs.reader import Reader
-from cudnndiag.logs.reader import readers as registered
-from cudnndiag.logs.scanner import Scanner
-from cudnndiag.logs.writers import Writers
+from cudnndiag.logs.scanner import Scanner, Writers
 
 
 class Stream:
     """One file or pipe. Several may be open on the same `observed` at once."""
 
-    def __init__(self, observed: Observed, label: str, *, readers: Sequence[Reader] | None = None) -> None:
+    def __init__(self, observed: Observed, label: str, readers: Sequence[Reader]) -> None:
         self._observed = observed
         self._document = Document(label, observed.lose)
         self._sieve = Sieve(self._note_repeats)
-        self._writers = Writers(observed, label, readers or registered())
+        self._writers = Writers(observed, label, readers)
         self._scanner = Scanner(self._writers)
 
     def feed(self, text: str) -> None:
@@ -46,18 +44,16 @@ class Stream:
         self._observed.notices[notice] = None
 
 
-def read_text(text: str, *, readers: Sequence[Reader] | None = None) -> Observed:
+def read_text(text: str, readers: Sequence[Reader]) -> Observed:
     observed = Observed()
-    stream = Stream(observed, "the text", readers=readers)
+    stream = Stream(observed, "the text", readers)
     for start in range(0, len(text), 1 << 18):
         stream.feed(text[start : start + (1 << 18)])
     stream.finish()
     return _recognised(observed, "the text")
 
 
-def read_paths(
-    paths: Sequence[str], progress: Progress = no_progress, *, readers: Sequence[Reader] | None = None
-) -> Observed:
+def read_paths(paths: Sequence[str], readers: Sequence[Reader], progress: Progress = no_progress) -> Observed:
     observed = Observed()
     try:
         return _read_paths(paths, observed, progress, readers)
@@ -67,9 +63,7 @@ def read_paths(
         return observed
 
 
-def _read_paths(
-    paths: Sequence[str], observed: Observed, progress: Progress, readers: Sequence[Reader] | None
-) -> Observed:
+def _read_paths(paths: Sequence[str], observed: Observed, progress: Progress, readers: Sequence[Reader]) -> Observed:
     found = sources(paths)
     sizes = [source.size for source in found]
     total = None if None in sizes else sum(filter(None, sizes))
@@ -83,7 +77,7 @@ def _read_paths(
             continue
         texts, has_text = SourceTexts(source), False
         for label, chunks in texts.each():
-            stream, has_text = Stream(observed, label, readers=readers), True
+            stream, has_text = Stream(observed, label, readers), True
             try:
                 for text in chunks:
                     stream.feed(text)

@@ -7,9 +7,8 @@ from cudnndiag.core.errors import InputError
 from cudnndiag.core.results.finding import Finding, merged
 from cudnndiag.core.results.where import Where, where_text
 from cudnndiag.core.subjects import Problem
-from cudnndiag.ops.command_lines import layer_key
+from cudnndiag.core.suites import Layer, Suite
 from cudnndiag.ops.registry import syntax_named
-from cudnndiag.ops.suite import Layer, Suite
 
 
 @dataclass
@@ -45,7 +44,7 @@ class FoundLayers:
     def suite(self) -> Suite:
         passes: dict[Problem, list[Problem]] = {}
         for problem in self._places:
-            passes.setdefault(layer_key(problem), []).append(problem)
+            passes.setdefault(problem.without_pass(), []).append(problem)
         layers = []
         for own in passes.values():
             places = {problem: list(self._places[problem]) for problem in own}

@@ -9,9 +9,9 @@ from typing import Any
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.options import INT32_MAX, WantedError, whole_numbers
 from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.suites import Suite
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import shorten
-from cudnndiag.ops.suite import Suite
 
 
 def is_onnx(path: str) -> bool:
@@ -48,7 +48,7 @@ def files_of(path: str | None) -> Iterator[str]:
         yield path
         if is_onnx(path) and os.path.isfile(path):
             _need_onnx()
-            from cudnndiag.models.onnx_file import weight_files
+            from cudnndiag.models.onnx_walk import weight_files
 
             yield from weight_files(path)
 

@@ -1,22 +1,67 @@
 """Follows an ONNX model node by node, into the subgraphs that a run would enter."""
 
+import os
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper
 
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.files.file_kinds import ONNX, SUITE, kind_of, refuse_other_kind
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.words import shorten
-from cudnndiag.models.onnx_file import graphs_in, subgraphs
 from cudnndiag.models.onnx_inference import OWN_DOMAINS, Inference, InvalidNodeError, only_element, stored_value
 from cudnndiag.models.onnx_sizes import UNNAMED, Inputs, Value, computed_from, either
 
+_LARGEST_MESSAGE = 2 << 30
 Scope = MutableMapping[str, Value]
 # Nothing is known of it, and no stored size may stand in for it.
 _UNKNOWABLE = Value(open_sizes=frozenset([UNNAMED]))
 _FIRST_WITH_DEFAULTS = 4  # the version of the format from which an input's initializer can be overridden
+
+
+def read_model(path: str) -> Any:
+    try:
+        # A larger file is no protobuf message, and is not read into memory to find that out.
+        fits = os.path.getsize(path) <= _LARGEST_MESSAGE
+        model = onnx.load(path, format="protobuf", load_external_data=False) if fits else None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except DecodeError:
+        model = None
+    if model is None or not model.HasField("graph") or not model.opset_import:
+        if kind_of(path) is SUITE:
+            raise InputError(f"{path} is no ONNX model, but a suite: give it a name that ends in .toml.")
+        refuse_other_kind(path, ONNX)
+        raise InputError(f"{path} is no ONNX model, or it is damaged or cut short.")
+    return model
+
+
+def subgraphs(node: Any) -> Iterator[Any]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        else:
+            yield from attribute.graphs
+
+
+def graphs_in(graph: Any) -> Iterator[Any]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from graphs_in(inner)
+
+
+def weight_files(path: str) -> list[str]:
+    """They are never read, but no result may overwrite one."""
+    graphs = list(graphs_in(read_model(path).graph))
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [attribute.t for graph in graphs for node in graph.node for attribute in node.attribute]
+    names = {str(entry.value) for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return list(filter(os.path.isfile, (os.path.join(os.path.dirname(path), name) for name in sorted(names))))
 
 
 class Visit(NamedTuple):

@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.results.evidence import Environment
 from cudnndiag.core.results.where import Where
+from cudnndiag.core.suites import Suite
 from cudnndiag.core.words import shorten
-from cudnndiag.models import torch_calls, torch_choice
+from cudnndiag.models import torch_calls
 from cudnndiag.models.found_layers import FoundLayers
 from cudnndiag.models.torch_state import Maker, fake_maker, real_copy, standing_in
-from cudnndiag.ops.suite import Suite
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen", "<eval_with_key>")
@@ -93,13 +93,13 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
                 self._attention(torch_calls.as_passed(call), gradients, where)
             else:
                 layer = torch_calls.convolution(name, call, gradients)
-                if self._is_sent("a convolution", lambda each: torch_choice.against_convolution(layer, each)):
+                if self._is_sent("a convolution", lambda each: torch_calls.against_convolution(layer, each)):
                     self.found.add("conv", layer, where)
         except (AttributeError, IndexError, KeyError, TypeError, ValueError):
             self.found.gap(f"A call of {name} was not checked, since its arguments do not fit together", where)
 
     def _attention(self, call: dict[str, Any], gradients: torch_calls.Gradients, where: Where) -> None:
-        if not self._is_sent("an attention", lambda each: torch_choice.against_attention(call, gradients, each)):
+        if not self._is_sent("an attention", lambda each: torch_calls.against_attention(call, gradients, each)):
             return
         if part := torch_calls.undescribed_part(call):
             self.found.gap(f"An attention was not checked, since {part}", where)

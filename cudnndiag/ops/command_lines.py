@@ -1,21 +1,17 @@
-"""Problems as the commands that run them, and back."""
+"""What a case is called outside this process: the command that runs it, and the key that matches it between reports."""
 
-import shlex
+import hashlib
+import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cudnndiag.core.errors import InputError
-from cudnndiag.core.subjects import Problem
+from cudnndiag.core.kinds import WITH_COMMANDS
+from cudnndiag.core.results.evidence import Case
+from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.subjects import LayerPass, Problem, Subject
 from cudnndiag.core.words import commas
-from cudnndiag.ops.registry import WITH_COMMANDS, syntax_named
-
-# These say where a problem runs, and not what it is.
-_OF_THE_MACHINE = ("cudnn", "python", "target", "device", "timeout")
-
-
-def layer_key(problem: Problem) -> Problem:
-    """What the passes of one layer have in common."""
-    return syntax_named(problem.kind).layer_key(problem) if problem.kind in WITH_COMMANDS else problem
+from cudnndiag.ops.registry import syntax_named
 
 
 def layers_of(problems: Iterable[Problem]) -> list[list[Problem]]:
@@ -23,7 +19,7 @@ def layers_of(problems: Iterable[Problem]) -> list[list[Problem]]:
     layers: dict[Problem, list[Problem]] = {}
     for problem in problems:
         if problem.kind in WITH_COMMANDS:
-            layers.setdefault(layer_key(problem), []).append(problem)
+            layers.setdefault(problem.without_pass(), []).append(problem)
     return list(layers.values())
 
 
@@ -38,6 +34,10 @@ def command_of(problems: Iterable[Problem], context: Sequence[str] = ()) -> str:
     )
 
 
+def command_of_case(case: Case) -> str | None:
+    return command_of(case.passes, case.context) or None
+
+
 def _flags(layer: Sequence[Problem]) -> list[str]:
     words = []
     for name, value in options_of(layer).items():
@@ -50,17 +50,17 @@ def _flags(layer: Sequence[Problem]) -> list[str]:
     return words
 
 
-def problems_in(command: str) -> list[Problem]:
-    """What one printed command runs, in whatever order and spelling it has its flags. Raises `InputError`."""
-    _, name, *words = shlex.split(command)
-    if name not in WITH_COMMANDS:
-        raise InputError(f"cudnndiag {name} describes no operation.")
-    syntax, given = syntax_named(name), dict[str, Any]()
-    remaining = iter(words)
-    for word in remaining:
-        flag = word.removeprefix("--")
-        option = syntax.options.get(flag)
-        value = next(remaining, None) if flag in _OF_THE_MACHINE or (option and option.example) else True
-        if flag not in _OF_THE_MACHINE:
-            given[flag] = [*given.get(flag, ()), value] if option and option.repeatable else value
-    return list(syntax.describe(given))
+def _key(name: str, meaning: object) -> str:
+    digest = hashlib.sha256(json.dumps(meaning, sort_keys=True, default=repr).encode())
+    return f"{name}-{digest.hexdigest()[:16]}"
+
+
+def subject_key(subject: Subject) -> str:
+    """For a layer, only options that are not at their default count, so that stored baselines keep matching."""
+    return _key(subject.kind, options_of([subject]) if isinstance(subject, LayerPass) else repr(subject.identity()))
+
+
+def finding_key(finding: Finding) -> str:
+    """Without what differs from run to run: engines, counts, sizes of memory, and how far a case was shrunk."""
+    subjects = sorted({subject_key(case.conv.identity()) for case in finding.cases if not case.minimized})
+    return _key(finding.code, subjects or re.sub(r"[\d,.]+", "", finding.message))

@@ -1,61 +1,60 @@
-"""The operations, each a folder of `ops/`. A part of one is imported by name when it is first needed."""
+"""Loads the parts of the operations in this package, each when it is first needed."""
 
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
+
+from cudnndiag.core.errors import InputError
+from cudnndiag.core.kinds import KINDS
 
 if TYPE_CHECKING:
     from cudnndiag.core.options import Syntax
-    from cudnndiag.core.subjects import Problem, Subject
+    from cudnndiag.core.subjects import Subject
     from cudnndiag.logs.reader import Reader
-    from cudnndiag.ops.interface import LayerOperation, Operation, RunnableOperation
+    from cudnndiag.ops.interface import Operation, Samples, Simplifier
 
 
-class Registration(NamedTuple):
-    key: str  # of its list in a JSON report
-    has_command: bool = False  # users describe it with flags
-
-
-# A record of a log is offered to them in this order, and a pasted text in the reverse order.
-OPERATIONS = {
-    "conv": Registration("convolutions", has_command=True),
-    "attention": Registration("attentions", has_command=True),
-    "graph": Registration("graphs"),
-    "calls": Registration("calls"),
-}
-WITH_COMMANDS = tuple(name for name, registration in OPERATIONS.items() if registration.has_command)
+def _module(kind: str, name: str) -> Any:
+    return import_module(f"{__package__}.{kind}.{name}")
 
 
 @cache
-def part_of(name: str, module: str, attribute: str) -> Any:
-    return getattr(import_module(f"cudnndiag.ops.{name}.{module}"), attribute)
+def part_of(kind: str, module: str, attribute: str) -> Any:
+    return getattr(_module(kind, module), attribute)
+
+
+@cache
+def operation_of_kind(kind: str) -> "Operation":
+    """A subject that no operation claims has the empty kind, and gets every default."""
+    from cudnndiag.ops.interface import Operation  # --help and the child load this module, and need none of that
+
+    return cast(Operation, part_of(kind, "operation", "OPERATION")) if kind else Operation()
+
+
+def operation_of(subject: "Subject") -> "Operation":
+    return operation_of_kind(subject.kind)
+
+
+def hooked_passes(kind: str, options: Mapping[str, Any]) -> list["Subject"]:
+    try:
+        return list(operation_of_kind(kind).hooked(options))
+    except InputError:  # a type or a rank that cuDNN has no such layer of
+        return []
 
 
 @cache
 def readers() -> tuple["Reader", ...]:
-    return tuple(part_of(name, "reader", "READER") for name in OPERATIONS)
+    return tuple(part_of(kind, "reader", "READER") for kind in KINDS)
 
 
-def syntax_named(name: str) -> "Syntax[Any]":
-    return cast("Syntax[Any]", part_of(name, "command", "SYNTAX"))
+def syntax_named(kind: str) -> "Syntax[Any]":
+    return cast("Syntax[Any]", part_of(kind, "command", "SYNTAX"))
 
 
-def operation_named(name: str) -> "Operation[Any]":
-    if not name:
-        from cudnndiag.ops.interface import Operation
-
-        return Operation()
-    return cast("Operation[Any]", part_of(name, "operation", "OPERATION"))
+def samples_of(kind: str) -> "Samples":
+    return cast("Samples", _module(kind, "samples"))
 
 
-def operation_of(subject: "Subject") -> "Operation[Any]":
-    return operation_named(subject.kind)
-
-
-def runnable(problem: "Problem") -> "RunnableOperation[Any, Any]":
-    return cast("RunnableOperation[Any, Any]", operation_of(problem))
-
-
-def layer_named(name: str) -> "LayerOperation[Any, Any]":
-    """For one of `WITH_COMMANDS`."""
-    return cast("LayerOperation[Any, Any]", operation_named(name))
+def simplifier_of(kind: str) -> "Simplifier":
+    return cast("Simplifier", _module(kind, "simplify"))

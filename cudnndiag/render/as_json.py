@@ -5,20 +5,22 @@ from dataclasses import asdict
 from typing import Any
 
 from cudnndiag import __version__
-from cudnndiag.core.results.evidence import Attempt, Case
+from cudnndiag.core.kinds import LISTS
+from cudnndiag.core.results.diagnosis import SCHEMA_VERSION, Conclusion
+from cudnndiag.core.results.evidence import Attempt, Case, Check
 from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.results.report import SCHEMA_VERSION, Report
-from cudnndiag.ops.registry import OPERATIONS, operation_of
+from cudnndiag.ops.registry import operation_of
 from cudnndiag.render import comparison
 from cudnndiag.render.safe import keeping_case_names, safe, safe_command
 
 
-def render(report: Report) -> str:
+def render(report: Conclusion) -> str:
     return json.dumps(to_dict(report), indent=2, allow_nan=False) + "\n"
 
 
-def to_dict(report: Report) -> dict[str, Any]:
-    report.number_cases()
+def to_dict(report: Conclusion) -> dict[str, Any]:
+    lists = {name: report.cases_of(kind) for kind, name in LISTS.items()}
+    positions = {id(case): (name, at) for name, cases in lists.items() for at, case in enumerate(cases)}
     document = {
         "schema_version": SCHEMA_VERSION,
         "cudnndiag_version": __version__,
@@ -31,8 +33,8 @@ def to_dict(report: Report) -> dict[str, Any]:
         "comparisons": list(map(comparison.to_json, report.comparisons)),
         "environment": asdict(report.environment),
         "other_environments": [asdict(environment) for environment in report.other_environments],
-        **{each.key: [_case(case) for case in report.of(each.key)] for each in OPERATIONS.values()},
-        "findings": [_finding(finding) for finding in report.findings],
+        **{name: [_case(case) for case in cases] for name, cases in lists.items()},
+        "findings": [_finding(finding, positions) for finding in report.findings],
         "sections": report.sections,
     }
     with keeping_case_names(report):
@@ -54,12 +56,13 @@ def _plain(value: Any, made_safe: dict[str, str]) -> Any:
 
 def _case(case: Case) -> dict[str, Any]:
     return {
+        "key": case.key,
         "name": case.name,
         "verdict": case.verdict,
         "expected": case.expected,
         "as_expected": case.as_expected,
         "in_baseline": case.in_baseline,
-        **operation_of(case.subject).to_json(case.subject, case.assumed),
+        **operation_of(case.conv).wording.to_json(case.conv, case.assumed),
         "where": [place.shown()._asdict() for place in case.where],
         "executions": case.executions,
         "timing": case.timing and case.timing.to_json() | {"executions": case.timing_counts},
@@ -72,7 +75,6 @@ def _case(case: Case) -> dict[str, Any]:
 
 
 def _attempt(attempt: Attempt) -> dict[str, Any]:
-    check = attempt.check
     ran = attempt.id is not None and attempt.outcome in ("ok", "wrong", "predicted") and attempt.by == "cudnn"
     return {
         "api": attempt.api,
@@ -93,16 +95,21 @@ def _attempt(attempt: Attempt) -> dict[str, Any]:
         "workspace": attempt.workspace,
         "time_ms": attempt.time_ms,
         "shortage": attempt.shortage and attempt.shortage._asdict(),
-        "check": check
-        and vars(check)
-        | {"example": check.example and check.example._asdict(), "strays": [stray._asdict() for stray in check.strays]},
+        "check": attempt.check and _check(attempt.check),
     }
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
-    names = ("code", "category", "severity", "status", "call", "reason", "count", "message", "details")
+def _check(check: Check) -> dict[str, Any]:
+    example = check.example and check.example._asdict()
+    return vars(check) | {"example": example, "strays": [stray._asdict() for stray in check.strays]}
+
+
+def _finding(finding: Finding, positions: dict[int, tuple[str, int]]) -> dict[str, Any]:
+    """`positions` has the list of each case, and its place there."""
+    listed = [positions[id(case)] for case in finding.cases if id(case) in positions]
+    names = ("key", "code", "category", "severity", "status", "call", "reason", "count", "message", "details")
     return {name: getattr(finding, name) for name in names} | {
-        **finding.positions,
+        **{name: [at for own, at in listed if own == name] for name in LISTS.values()},
         "saving_ms": finding.saving_ms,
         "where": [place.shown()._asdict() for place in finding.places],
         "fixes": [asdict(fix) | {"ran": fix.ran} for fix in finding.fixes],

@@ -2,23 +2,24 @@
 
 from xml.etree import ElementTree
 
+from cudnndiag.core.results.diagnosis import Conclusion
 from cudnndiag.core.results.evidence import Case
 from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.results.report import Report
-from cudnndiag.render import text_findings
-from cudnndiag.render.cases import layer_line, pass_name
+from cudnndiag.core.results.verdict import counts_as
+from cudnndiag.render import finding_text
+from cudnndiag.render.cases import layer_line
 from cudnndiag.render.lines import Line, plain
 from cudnndiag.render.safe import keeping_case_names, safe_line
 
 _TAGS = {"failed": "failure", "undetermined": "error", "excused": "skipped"}
 
 
-def render(report: Report, fail_on: str = "error") -> str:
+def render(report: Conclusion, fail_on: str = "error") -> str:
     with keeping_case_names(report):
         return _document(report, fail_on)
 
 
-def _document(report: Report, fail_on: str) -> str:
+def _document(report: Conclusion, fail_on: str) -> str:
     suite = ElementTree.Element("testsuite", name="cudnndiag")
     properties = ElementTree.SubElement(suite, "properties")
     facts = {
@@ -34,9 +35,10 @@ def _document(report: Report, fail_on: str) -> str:
             by_case.setdefault(place, []).append(finding)
     names: dict[str, int] = {}
     for case in report.cases:
-        name = f"{case.name or layer_line(case)} [{pass_name(case)}]"
+        name = f"{case.name or layer_line(case)} [{case.pass_name}]"
         names[name] = names.get(name, 0) + 1
-        name += f" #{names[name]}" * (names[name] > 1)
+        if names[name] > 1:
+            name += f" #{names[name]}"
         _add(suite, report, name, _verdict(case), by_case.get(id(case), []), fail_on, case)
     shown = suite.find("testcase/failure") is not None or suite.find("testcase/error") is not None
     if None in by_case or not report.cases or (report.verdict != "ok" and not shown) or report.interrupted:
@@ -54,14 +56,12 @@ def _document(report: Report, fail_on: str) -> str:
 
 
 def _verdict(case: Case) -> str:
-    if case.as_expected is None:
-        return "undetermined" if case.expected else case.verdict
-    return "ok" if case.as_expected else "excused" if case.in_baseline else "failed"
+    return "excused" if case.in_baseline else counts_as(case)
 
 
 def _add(
     suite: ElementTree.Element,
-    report: Report,
+    report: Conclusion,
     name: str,
     verdict: str,
     findings: list[Finding],
@@ -72,7 +72,7 @@ def _add(
     test.set("time", f"{(case and case.seconds) or 0:.3f}")
     if fail_on == "warning" and any(finding.severity == "warning" for finding in findings):
         verdict = "failed"
-    lines = [line for finding in findings for line in text_findings.in_full(report, finding)]
+    lines = [line for finding in findings for line in finding_text.in_full(report, finding)]
     text = plain([*lines, *([Line(case.command, is_command=True)] if case and case.command else [])])
     if verdict == "ok":
         ElementTree.SubElement(test, "system-out").text = text

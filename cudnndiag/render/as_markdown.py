@@ -5,17 +5,26 @@ import textwrap
 from collections.abc import Iterator
 
 from cudnndiag import __version__
+from cudnndiag.core.results.diagnosis import Conclusion
 from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.results.report import Report
 from cudnndiag.core.results.where import where_text
 from cudnndiag.core.words import listing, plural, shorten
 from cudnndiag.ops.registry import operation_of
-from cudnndiag.render.cases import commands, concerned, layer_line, layers, pass_line, pass_name, shown_layers
+from cudnndiag.render.cases import (
+    Rows,
+    attempt_rows,
+    commands,
+    concerned,
+    layer_line,
+    layers,
+    pass_line,
+    section_rows,
+    shown_layers,
+)
 from cudnndiag.render.comparison import described
 from cudnndiag.render.environment import environment_rows, loaded_files
-from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
+from cudnndiag.render.finding_text import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.safe import keeping_case_names, safe, safe_command, safe_line
-from cudnndiag.render.tables import Rows, attempt_rows, section_rows
 from cudnndiag.render.time_chart import chart
 
 MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
@@ -60,7 +69,7 @@ def _table(rows: Rows) -> str:
     return "\n".join([head, "|" + "---|" * len(rows[0]), *body])
 
 
-def render(report: Report) -> str:
+def render(report: Conclusion) -> str:
     """Blocks are dropped whole, so that no fence is left open. Those that every report needs are placed first."""
     with keeping_case_names(report):
         blocks = list(_blocks(report))
@@ -75,12 +84,13 @@ def render(report: Report) -> str:
     return "\n\n".join(texts) + "\n"
 
 
-def _blocks(report: Report) -> Iterator[tuple[int, str]]:
+def _blocks(report: Conclusion) -> Iterator[tuple[int, str]]:
     """Each with its priority, the lowest number first."""
     yield 0, f"## cudnndiag: {report.verdict}\n\n**Result:** {_prose(report.summary)}"
     for title, points in described(report):
         yield 0, f"**{_prose(title)}**" + ("\n\n" + _fenced("\n".join(map(safe_line, points))) if points else "")
-    yield from ((0, f"> Note: {_prose(notice)}") for notice in [INTERRUPTED] * report.interrupted + report.notices)
+    notices = [INTERRUPTED, *report.notices] if report.interrupted else report.notices
+    yield from ((0, f"> Note: {_prose(notice)}") for notice in notices)
     yield 0, _table(environment_rows(report))
     if report.command:
         yield 0, _fenced(report.command, "sh")
@@ -94,15 +104,15 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
     shown, left_out = shown_layers(report, _MOST_LAYERS)
     cases = [case for layer in shown for case in layer]
     if cases:
-        rows = [[layer_line(case), pass_name(case), pass_line(case, versions)] for case in cases]
+        rows = [[layer_line(case), case.pass_name, pass_line(case, versions)] for case in cases]
         more = f"\n\n{plural(left_out, 'more layer')} not listed." if left_out else ""
-        title = listing(dict.fromkeys(operation_of(case.subject).title for case in cases)).capitalize()
+        title = listing(dict.fromkeys(operation_of(case.conv).wording.title for case in cases)).capitalize()
         yield 2, _folded(title, _table([["layer", "pass", "outcome"], *rows]) + more)
     for case in cases:
         if case.minimized and case.command:
             yield 1, "The smallest case that fails in the same way:\n\n" + _fenced(case.command, "sh")
         elif report.every_attempt:
-            title = f"Every algorithm and engine: {pass_name(case)}"
+            title = f"Every algorithm and engine: {case.pass_name}"
             yield 4, _folded(title, _table(attempt_rows(case, versions)))
         if case.repro:
             yield 2, _folded("A program that shows it", _fenced(case.repro, case.repro_language or "text"))
@@ -116,7 +126,7 @@ def _blocks(report: Report) -> Iterator[tuple[int, str]]:
         yield 2, _folded("Trace", _fenced(shorten(trace, 12_000)))
 
 
-def _finding(report: Report, finding: Finding) -> str:
+def _finding(report: Conclusion, finding: Finding) -> str:
     parts = [f"### {finding.severity} `{finding.code}`: {_prose(headline(finding))}"]
     cases = [case for layer in layers(concerned(report, finding))[:_MOST_NAMED] for case in layer]
     facts = [*filter(None, [where_text(finding.places)]), *finding.details, *filter(None, [evidence_line(finding)])]

@@ -3,55 +3,68 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cudnndiag.core.results.diagnosis import Aside, Conclusion
+from cudnndiag.core.results.evidence import Case
 from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.results.report import Aside, Report
 from cudnndiag.core.words import listing, plural
-from cudnndiag.render import text_cases, text_findings
-from cudnndiag.render.cases import layer_line, outline
+from cudnndiag.render import finding_text
+from cudnndiag.render.cases import (
+    attempt_rows,
+    commands,
+    compares_versions,
+    layer_line,
+    layers,
+    needs_attention,
+    pass_line,
+    section_rows,
+    shown_layers,
+)
 from cudnndiag.render.comparison import change_lines
 from cudnndiag.render.environment import environments_in_brief, environments_in_full
-from cudnndiag.render.findings import ABOUT_THE_LOG, INTERRUPTED
+from cudnndiag.render.finding_text import ABOUT_THE_LOG, INTERRUPTED, command_line
 from cudnndiag.render.lines import STYLES, Line, height, plain, table
 from cudnndiag.render.safe import keeping_case_names
-from cudnndiag.render.tables import section_rows
 from cudnndiag.render.time_chart import chart_lines
 
 _FIRST_SCREEN = 15  # lines, which hold the cause, the place and the best fix
 _MOST_FINDINGS = 20
 _MOST_IN_BRIEF = 4
 _MOST_NOTES = 2
+_MOST_LAYERS = 8
+_FEW_LAYERS = 2
 
 
-def render(report: Report, verbose: bool = False) -> str:
+def render(report: Conclusion, verbose: bool = False) -> str:
     with keeping_case_names(report):
         return plain(list(lines(report, verbose)))
 
 
-def lines(report: Report, verbose: bool = False) -> Iterator[Line]:
+def lines(report: Conclusion, verbose: bool = False) -> Iterator[Line]:
     opening = [Line(f": {report.summary}", lead=report.verdict.upper(), style=STYLES[report.verdict])]
-    opening += [Line(INTERRUPTED, 2, style="yellow")] * report.interrupted
+    if report.interrupted:
+        opening.append(Line(INTERRUPTED, 2, style="yellow"))
     opening += change_lines(report, verbose)
     yield from opening
     yield from _in_full(report) if verbose else _in_brief(report, _FIRST_SCREEN - height(opening))
 
 
-def _in_full(report: Report) -> Iterator[Line]:
+def _in_full(report: Conclusion) -> Iterator[Line]:
     yield from (Line(notice, 2, style="yellow") for notice in report.notices)
     yield from (Line(text, 2, style="dim") for text in environments_in_full(report))
     for finding in report.findings[:_MOST_FINDINGS]:
         yield Line()
-        yield from text_findings.in_full(report, finding)
+        yield from finding_text.in_full(report, finding)
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
         yield from (Line(), Line(f"{plural(more, 'more finding')}: --format json has them all."))
     yield from chart_lines(report)
-    yield from text_cases.in_full(report)
+    yield from _layers_in_full(report)
     for title, entries in report.sections.items():
         if entries:
             yield from (Line(), Line(lead=title.replace("_", " ")))
             yield from table(section_rows(entries), 2)
 
 
-def _in_brief(report: Report, room: int) -> Iterator[Line]:
+def _in_brief(report: Conclusion, room: int) -> Iterator[Line]:
     """Trouble comes before the circumstances, so that no number of notices pushes the fix off the screen."""
     grave = [finding for finding in report.findings if finding.severity != "note"]
     # Whoever pastes a traceback after which cuDNN went on is asking about that very traceback.
@@ -61,10 +74,12 @@ def _in_brief(report: Report, room: int) -> Iterator[Line]:
     findings = list(_findings(report, grave, notes, room))
     circumstances = list(_circumstances(report))
     if report.verdict != "ok" and grave:
-        yield from (*findings, *[Line()] * bool(circumstances), *(line._replace(indent=0) for line in circumstances))
+        yield from findings
+        if circumstances:
+            yield from (Line(), *(line._replace(indent=0) for line in circumstances))
     else:
         yield from (*circumstances, *findings)
-    cases = [*chart_lines(report), *text_cases.in_brief(report)]
+    cases = [*chart_lines(report), *_layers_in_brief(report)]
     yield from (*cases, Line()) if cases else ()
     if rest := _rest(report, [*grave[:_MOST_IN_BRIEF], *notes], bool(cases)):
         yield Line(f"--verbose adds {rest}.", style="dim")
@@ -75,13 +90,13 @@ def _was_expected(finding: Finding) -> bool:
     return bool(finding.cases) and all(case.as_expected and case.verdict == "failed" for case in finding.cases)
 
 
-def _findings(report: Report, grave: list[Finding], notes: list[Finding], room: int) -> Iterator[Line]:
+def _findings(report: Conclusion, grave: list[Finding], notes: list[Finding], room: int) -> Iterator[Line]:
     for position, finding in enumerate(grave[:_MOST_IN_BRIEF]):
         in_detail = position == 0 and (report.verdict != "ok" or finding.category == "speed")
         if report.verdict != "ok":
             yield Line()
         yield from (
-            text_findings.leading(report, finding, room - 1) if in_detail else text_findings.in_brief(report, finding)
+            finding_text.leading(report, finding, room - 1) if in_detail else finding_text.in_brief(report, finding)
         )
     if more := Counter(finding.severity for finding in grave[_MOST_IN_BRIEF:]):
         counts = listing(plural(count, f"more {severity}") for severity, count in more.items())
@@ -91,12 +106,12 @@ def _findings(report: Report, grave: list[Finding], notes: list[Finding], room: 
     for position, note in enumerate(notes):
         # Whoever pastes a harmless message wants to know why it is harmless.
         is_the_answer = position == 0 and not grave and report.log_was_seen
-        yield from text_findings.leading(report, note, room) if is_the_answer else [text_findings.title(note)]
+        yield from finding_text.leading(report, note, room) if is_the_answer else [finding_text.title(note)]
 
 
-def _circumstances(report: Report) -> Iterator[Line]:
+def _circumstances(report: Conclusion) -> Iterator[Line]:
     yield from (Line(notice, 2, style="yellow") for notice in report.notices if not isinstance(notice, Aside))
-    if report.of_one_layer and report.cases and outline(report.cases[0]) and not report.every_attempt:
+    if report.of_one_layer and report.cases and report.cases[0].outline and not report.every_attempt:
         yield Line(layer_line(report.cases[0]), 2, style="dim")
     yield from (Line(text, 2, style="dim") for text in environments_in_brief(report))
     for installation in report.sections.get("installations", ()):
@@ -104,17 +119,58 @@ def _circumstances(report: Report) -> Iterator[Line]:
             yield Line(f"loads from {installation['folder']}", 2, style="dim")
 
 
-def _rest(report: Report, shown: list[Finding], with_cases: bool) -> str:
+def _rest(report: Conclusion, shown: list[Finding], with_cases: bool) -> str:
     """What the short form leaves out, in a few words."""
     left = (each for each in report.findings if not any(each is other for other in shown))
     hidden = sum(each.severity != "note" or each.code not in ABOUT_THE_LOG for each in left)
     parts = {
         plural(hidden, "more finding" if shown else "note"): hidden,
         "the reasons": report.verdict == "ok" and not report.log_was_seen and any(each.details for each in shown),
-        "other fixes": any(each.fixes != text_findings.best_fixes(each) for each in shown),
+        "other fixes": any(each.fixes != finding_text.best_fixes(each) for each in shown),
         "each check": report.sections,
         "each pass": report.cases and not with_cases,
         "the loaded files": any(each.libraries for each in (report.environment, *report.other_environments)),
     }
     named = [words for words, present in parts.items() if present][:3]
     return listing(named) or ("the details" if shown[1:] or any(each.severity == "note" for each in shown) else "")
+
+
+def _layers_in_full(report: Conclusion) -> Iterator[Line]:
+    shown, left_out = shown_layers(report, _MOST_LAYERS)
+    with_commands = report.evidence == "log" and not report.findings and len(shown) <= _FEW_LAYERS
+    for layer in shown:
+        yield from _layer(report, layer, with_commands)
+    if left_out and shown:
+        yield from (Line(), Line(f"{plural(left_out, 'more layer')}: --format json has them all, with their commands."))
+
+
+def _layers_in_brief(report: Conclusion) -> Iterator[Line]:
+    """What the user asked to see, and the layers whose trouble no finding explains."""
+    if report.every_attempt or compares_versions(report):
+        yield from _layers_in_full(report)
+        return
+    for layer in layers([case for case in report.cases if case.minimized])[:_MOST_LAYERS]:
+        yield from _layer(report, layer, with_commands=True)
+    if report.verdict == "ok" or report.of_one_layer or any(each.severity == "error" for each in report.findings):
+        return
+    explained = {id(case) for each in report.findings if each.severity != "note" for case in each.cases}
+    troubled = [
+        case
+        for case in report.cases
+        if needs_attention(case) and id(case) not in explained and not case.minimized and not case.having("predicted")
+    ]
+    for layer in layers(troubled)[:_FEW_LAYERS]:
+        yield from _layer(report, layer, with_commands=report.evidence == "log")
+
+
+def _layer(report: Conclusion, layer: list[Case], with_commands: bool) -> Iterator[Line]:
+    if not layer[0].outline:
+        return
+    versions = bool(report.other_environments)
+    yield from (Line(), Line(lead=layer_line(layer[0])))
+    for case in layer:
+        yield Line(f"{case.pass_name:6} {pass_line(case, versions)}", 2)
+        if report.every_attempt and not case.minimized and len(case.attempts) > 1:
+            yield from table(attempt_rows(case, versions), 4)
+    if with_commands or layer[0].minimized:
+        yield from map(command_line, commands(layer))

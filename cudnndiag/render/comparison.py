@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cudnndiag.core.results.comparison import KINDS, Change, Comparison
-from cudnndiag.core.results.report import Report
+from cudnndiag.core.results.diagnosis import CHANGES_GRAVEST_FIRST, Change, Comparison, Conclusion
 from cudnndiag.core.results.timing import milliseconds
 from cudnndiag.core.words import plural
-from cudnndiag.render.cases import layer_line, pass_name
+from cudnndiag.render.cases import layer_line
 from cudnndiag.render.lines import Line
 
 _TITLES = {"new-known-fault": "new known fault", "gone-known-fault": "known fault gone"}
@@ -27,11 +26,11 @@ def _headline(comparison: Comparison) -> str:
 
 
 def _layer(change: Change) -> str:
-    return f"{change.case.name or layer_line(change.case)} [{pass_name(change.case)}]: " if change.case else ""
+    return f"{change.case.name or layer_line(change.case)} [{change.case.pass_name}]: " if change.case else ""
 
 
 def _points(comparison: Comparison, most: int) -> Iterator[str]:
-    for kind in KINDS:
+    for kind in CHANGES_GRAVEST_FIRST:
         title = _TITLES.get(kind, kind.replace("-", " "))
         own = [change for change in comparison.changes if change.kind == kind]
         own.sort(key=lambda each: -abs(each.times[1].median_ms - each.times[0].median_ms) if each.times else 0)
@@ -43,13 +42,13 @@ def _points(comparison: Comparison, most: int) -> Iterator[str]:
         yield f"total time of {plural(comparison.timed, 'pass')}: from {before} to {after}"
 
 
-def described(report: Report, verbose: bool = True) -> list[tuple[str, list[str]]]:
+def described(report: Conclusion, verbose: bool = True) -> list[tuple[str, list[str]]]:
     """A headline and its points, for each comparison."""
     most = _MOST_IN_FULL if verbose else _MOST_IN_BRIEF
     return [(_headline(each), list(_points(each, most))) for each in report.comparisons]
 
 
-def change_lines(report: Report, verbose: bool) -> Iterator[Line]:
+def change_lines(report: Conclusion, verbose: bool) -> Iterator[Line]:
     for headline, points in described(report, verbose):
         yield from (Line(indent=2, lead=headline), *(Line(point, 4) for point in points))
 
@@ -68,7 +67,7 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
                 "kind": change.kind,
                 "detail": change.detail,
                 "name": change.case and change.case.name,
-                "pass": change.case and pass_name(change.case),
+                "pass": change.case and change.case.pass_name,
                 "command": change.case and change.case.command,
                 "timing": change.times and {"before": change.times[0].to_json(), "after": change.times[1].to_json()},
             }

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import PurePath
 
+from cudnndiag.core.results.diagnosis import Conclusion
 from cudnndiag.core.results.evidence import Environment
-from cudnndiag.core.results.report import Report
 from cudnndiag.render.cases import is_replay
 
 
-def environments_in_brief(report: Report) -> Iterator[str]:
+def environments_in_brief(report: Conclusion) -> Iterator[str]:
     """A replay on the same kind of machine as the log's takes one line."""
     logged, *others = environments = (report.environment, *report.other_environments)
     if is_replay(report) and _alike(logged, others[0]):
@@ -19,7 +19,7 @@ def environments_in_brief(report: Report) -> Iterator[str]:
             yield label + words
 
 
-def environments_in_full(report: Report) -> Iterator[str]:
+def environments_in_full(report: Conclusion) -> Iterator[str]:
     yield from environments_in_brief(report)
     environments = (report.environment, *report.other_environments)
     systems: dict[str, str] = {}
@@ -29,7 +29,7 @@ def environments_in_full(report: Report) -> Iterator[str]:
     yield from loaded_files(report)
 
 
-def loaded_files(report: Report) -> list[str]:
+def loaded_files(report: Conclusion) -> list[str]:
     environments = (report.environment, *report.other_environments)
     return list(dict.fromkeys(line for environment in environments for line in _loaded_files(environment)))
 
@@ -39,7 +39,7 @@ def _alike(logged: Environment, here: Environment) -> bool:
     return same_gpu and logged.cudnn_version is not None and logged.cudnn_version == here.cudnn_version
 
 
-def _labels(report: Report) -> list[str]:
+def _labels(report: Conclusion) -> list[str]:
     return ["logged with ", "replayed with "] if is_replay(report) else [""] * (1 + len(report.other_environments))
 
 
@@ -68,7 +68,7 @@ def _frameworks(environment: Environment) -> str:
     return ", ".join(f"{name} {version}" for name, version in environment.frameworks.items())
 
 
-def environment_rows(report: Report) -> list[list[str]]:
+def environment_rows(report: Conclusion) -> list[list[str]]:
     """A column for each environment. What is not known is said to be so, since a maintainer would ask for it."""
     environments = (report.environment, *report.other_environments)
     titles = ["logged with", "replayed with"] if is_replay(report) else ["environment"] * len(environments)

@@ -7,6 +7,7 @@ from typing import NamedTuple, TextIO
 from cudnndiag.render.safe import safe_command, safe_line
 
 STYLES = {"ok": "green", "failed": "red", "undetermined": "yellow", "error": "red", "warning": "yellow", "note": "blue"}
+ALARMING = {"wrong": "WRONG", "crashed": "CRASHED", "timeout": "TIMED OUT"}  # outcomes, as a report prints them
 _NARROW_TERMINAL = 80
 _MARKS = {"ok": "\u2714 ", "failed": "\u2718 ", "undetermined": "? "}
 
@@ -40,8 +41,8 @@ def table(rows: list[list[str]], indent: int) -> Iterator[Line]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for number, row in enumerate(rows):
         text = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip()
-        alarming = {"WRONG", "CRASHED", "TIMED OUT"} & set(row)
-        yield Line(text, indent, style="dim" if number == 0 else "red" if alarming else "", verbatim=True)
+        style = "red" if set(ALARMING.values()) & set(row) else ""
+        yield Line(text, indent, style="dim" if number == 0 else style, verbatim=True)
 
 
 def plain(content: list[Line]) -> str:
@@ -66,4 +67,5 @@ def show(content: list[Line], stream: TextIO, verdict: str | None = None) -> Non
         room = max(20, console.width - line.indent - 2)
         for number, piece in enumerate([text] if line.verbatim else text.wrap(console, room, overflow="fold")):
             piece.rstrip()
-            console.print(Text(" " * (line.indent + 2 * bool(number))) + piece, soft_wrap=True)
+            indent = line.indent + 2 if number else line.indent
+            console.print(Text(" " * indent) + piece, soft_wrap=True)

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from cudnndiag.core.words import shorten
-from cudnndiag.render.names import command_without_names, without_names
+from cudnndiag.render.personal_names import command_without_names, without_names
 from cudnndiag.render.secrets import without_secrets
 
 if TYPE_CHECKING:
-    from cudnndiag.core.results.report import Report
+    from cudnndiag.core.results.diagnosis import Conclusion
 
 _case_names: ContextVar[re.Pattern[str] | None] = ContextVar("case_names", default=None)
 # Control characters, the bidirectional overrides, and what XML and UTF-8 cannot hold.
@@ -19,7 +19,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 
 
 @contextmanager
-def keeping_case_names(report: "Report") -> Iterator[None]:
+def keeping_case_names(report: "Conclusion") -> Iterator[None]:
     """The user chose them, and a CI system knows its tests by them, however much one looks like an address."""
     names = {form for case in report.cases if case.name for form in (case.name, shorten(case.name, 100))}
     at_risk = sorted((name for name in names if _anonymous(name) != name), key=len, reverse=True)

@@ -1,11 +1,11 @@
 """Where cuDNN's time goes, as a small bar chart."""
 
+from cudnndiag.core.results.diagnosis import Conclusion
 from cudnndiag.core.results.evidence import Case
-from cudnndiag.core.results.report import Report
 from cudnndiag.core.results.timing import milliseconds
 from cudnndiag.core.results.where import where_text
 from cudnndiag.core.words import plural, shorten
-from cudnndiag.render.cases import layers, outline, pass_name
+from cudnndiag.render.cases import layers
 from cudnndiag.render.lines import Line
 
 _MOST_BARS = 6
@@ -13,7 +13,7 @@ _WIDTH = 20
 _LONGEST_LABEL = 70
 
 
-def chart(report: Report) -> list[str]:
+def chart(report: Conclusion) -> list[str]:
     """A title, then a bar for each of the costliest layers, or for each pass of a single one. Empty without times."""
     grouped = layers([case for case in report.cases if case.timing])
     if len(grouped) == 1:
@@ -32,7 +32,7 @@ def chart(report: Report) -> list[str]:
     ]
 
 
-def chart_lines(report: Report) -> list[Line]:
+def chart_lines(report: Conclusion) -> list[Line]:
     title, *bars = chart(report) or [""]
     return [Line(), Line(lead=title), *(Line(bar, 2, verbatim=True) for bar in bars)] if bars else []
 
@@ -43,10 +43,10 @@ def _spent(cases: list[Case]) -> float:
 
 def _pass_label(case: Case) -> str:
     assert case.timing
-    return f"{pass_name(case)}, {'algorithm' if case.timing.api == 'legacy' else 'engine'} {case.timing.engine}"
+    return f"{case.pass_name}, {'algorithm' if case.timing.api == 'legacy' else 'engine'} {case.timing.engine}"
 
 
 def _layer_label(layer: list[Case]) -> str:
     places = list(dict.fromkeys(place._replace(rank=None) for case in layer for place in case.where))
     more = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
-    return shorten(where_text(places[:1]) or layer[0].name or outline(layer[0]), _LONGEST_LABEL) + more
+    return shorten(where_text(places[:1]) or layer[0].name or layer[0].outline, _LONGEST_LABEL) + more

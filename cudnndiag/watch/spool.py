@@ -16,6 +16,7 @@ from cudnndiag.live.workers.scratch import write_error
 from cudnndiag.logs.input.source import CHUNK, Decoder
 from cudnndiag.logs.observed import Observed
 from cudnndiag.logs.stream import Stream
+from cudnndiag.ops.registry import readers
 
 MOST_BACKLOG = 128 << 20  # for each file
 _RELEASE_STEP = 4 << 20
@@ -49,7 +50,7 @@ class Spool:
     def __init__(self, path: Path, observed: Observed, copy: BinaryIO | None = None) -> None:
         self._path = path
         self._observed, self._copy = observed, copy
-        self._stream: Stream | None = Stream(observed, path.name)
+        self._stream: Stream | None = Stream(observed, path.name, readers())
         self._decode = Decoder()
         self._read = self._released = 0
         self._uncopied = b""

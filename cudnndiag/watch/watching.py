@@ -1,24 +1,28 @@
 """Runs a program with cuDNN's logging on, and gathers its logs, its output and the notes of the hook."""
 
+import json
 import os
+import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from cudnndiag.core.words import listing
 from cudnndiag.install import locate
+from cudnndiag.install.mapped import mapped_libraries
 from cudnndiag.live.workers.child import logging_variables
 from cudnndiag.live.workers.scratch import scratch_folder, unusable, write_error
+from cudnndiag.logs.hook_notes import Hooked, read_notes
 from cudnndiag.logs.observed import Observed
+from cudnndiag.logs.stream import Stream
+from cudnndiag.ops.registry import hooked_passes, readers
 from cudnndiag.rules.programs.exits import Processes
-from cudnndiag.watch.hook import HookSettings, collect_notes, install_hook
-from cudnndiag.watch.launch_scripts import may_lose_an_exit_code, shell_code_of
-from cudnndiag.watch.left_behind import still_logging
+from cudnndiag.watch.launch_scripts import StandIn, may_lose_an_exit_code, shell_code_of, stand_in
 from cudnndiag.watch.mappings import Mappings
 from cudnndiag.watch.program import Program
-from cudnndiag.watch.python_path import stand_in
 from cudnndiag.watch.spool import Spool, note_loss
 
 _POLL_SECONDS = 0.02
@@ -26,6 +30,35 @@ _POLL_SECONDS = 0.02
 _EARLY_POLL_SECONDS, _EARLY_SECONDS = 0.001, 3
 _LOG, _OUTPUT = "cudnn", "output"
 _HOOK = ".hook"
+_GRACE_SECONDS, _GRACE_POLL_SECONDS = 1.0, 0.05  # a pool of workers ends just after its parent
+
+
+class HookSettings(NamedTuple):
+    verify: bool = False
+    save_tensors: str | None = None
+
+
+def install_hook(
+    folder: Path, settings: HookSettings, stand_in: StandIn, variables: Mapping[str, str]
+) -> dict[str, str]:
+    """Gives the variables that lead to it. The copy means that the program's Python needs no cudnndiag."""
+    source = Path(__file__).parents[1] / "hooks"
+    shutil.copytree(
+        source, folder / "_cudnndiag_hook", ignore=shutil.ignore_patterns("__pycache__"), copy_function=shutil.copyfile
+    )
+    shutil.copyfile(source / "sitecustomize.py", folder / "sitecustomize.py")
+    save_in = settings.save_tensors and os.path.abspath(settings.save_tensors)
+    (folder / "settings.json").write_text(json.dumps(settings._replace(save_tensors=save_in)._asdict()))
+    for name, entries in stand_in._asdict().items():
+        (folder / name).write_bytes(b"".join(os.fsencode(entry) + b"\n" for entry in entries))
+    (folder / "_cudnndiag_hook").chmod(0o700)  # an installation may be read-only, and the copy must be removable
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), variables.get("PYTHONPATH")]))}
+
+
+def collect_notes(folder: Path, hooked: Hooked) -> None:
+    for file in sorted(folder.glob("notes.*")):
+        with file.open("rb") as lines:
+            read_notes(lines, file.suffix[1:], hooked, hooked_passes)
 
 
 @dataclass
@@ -70,6 +103,8 @@ def watch(words: Sequence[str], output_to: int, copy: BinaryIO | None, hook: Hoo
         watched.output_error = program.destination_error
         try:
             follower.finish(may_lose_an_exit_code(shell_code))
+            if not watched.code:
+                add_unseen_deaths(watched.observed, watched.processes)
         except Exception as error:  # the program's exit code must still get through
             watched.fault = error
     return watched
@@ -143,3 +178,39 @@ class _Follower:
             output.finish(deadline=deadline)
         last_lines = " ".join(output.last_line for output in self._outputs.values())
         watched.processes = Processes(str(self._program.pid), set(self._logs), may_hide_exit_code, last_lines)
+
+
+def still_logging(log: Path) -> list[str]:
+    """`log` is the path of each process's log, less its number."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while (processes := _users_of_cudnn(log)) and time.monotonic() < deadline:
+        time.sleep(_GRACE_POLL_SECONDS)
+    return processes
+
+
+def _users_of_cudnn(log: Path) -> list[str]:
+    processes = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended, or is another user's
+            has_logged = os.path.exists(f"{log}.{process.name}")
+            # A process that has ended, and that nobody has waited for, has no variables.
+            variables = (process / "environ").read_bytes()
+            if variables and (has_logged or (os.fsencode(log) in variables and mapped_libraries(process.name))):
+                processes.append(process.name)
+    return processes
+
+
+def add_unseen_deaths(observed: Observed, processes: Processes) -> None:
+    """A script that sends a program's output to a file, and then goes on, shows nothing of how that program ended."""
+    hooked = observed.hooked
+    for process in sorted(processes.logging - {processes.own} - hooked.finished):
+        if process in hooked.died:
+            if not observed.has_traceback:
+                stream = Stream(observed, "an exception", readers())
+                stream.feed(f"Traceback (most recent call last):\n{hooked.died[process]}\n")
+                stream.finish()
+        # A Python that starts others also ends them abruptly, as a pool does.
+        elif process in hooked.parents and hooked.parents[process] not in hooked.parents:
+            observed.lose(
+                f"Process {process} used cuDNN and did not come to its end: it may have crashed or been killed."
+            )

@@ -41,13 +41,13 @@ class Backend:
     def __init__(self, cudnn: Cudnn, cleanup: ExitStack) -> None:
         self.cudnn, self._cleanup = cudnn, cleanup
 
-    def create(self, kind: Kind) -> c_void_p:
+    def create(self, kind: int) -> c_void_p:
         descriptor = c_void_p()
         self.cudnn.call("cudnnBackendCreateDescriptor", kind, byref(descriptor))
         self._cleanup.callback(self.cudnn.status_of, "cudnnBackendDestroyDescriptor", descriptor)
         return descriptor
 
-    def make(self, kind: Kind, attributes: Mapping[Attr, Values]) -> c_void_p:
+    def make(self, kind: int, attributes: Mapping[Any, Values]) -> c_void_p:
         descriptor = self.create(kind)
         for name, (type_, values) in attributes.items():
             array = (_C_TYPES.get(type_, c_int) * len(values))(*values)

@@ -12,7 +12,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from cudnndiag.worker import boot
-from cudnndiag.worker.launches import COMMON
+from cudnndiag.worker.device import COMMON
 
 _DIGEST_BYTES = 32
 _NVRTC = re.compile(r"libnvrtc\.so\.\d{1,2}(\.\d)?|nvrtc64_\d{2,3}_0\.dll")

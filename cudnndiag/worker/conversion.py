@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudnndiag.core.dtypes import DTYPES
 from cudnndiag.core.tensor import Tensor
-from cudnndiag.worker.launches import Kernels
+from cudnndiag.worker.device import Kernels
 from cudnndiag.worker.plan import Offer, Plan, Pointers
 
 SOURCE = Path(__file__).with_name("conversion.cu")

@@ -11,7 +11,6 @@ from cudnndiag.graph.graph import GraphWithRoles
 from cudnndiag.worker.backend import Backend, Values, descriptors, int64s
 from cudnndiag.worker.constants import Attr, Behavior, Heuristics, Kind, Note, Type
 from cudnndiag.worker.lowering import lower
-from cudnndiag.worker.lowering import pointwise_function as pointwise_function
 from cudnndiag.worker.plan import Offer, Plan, Pointers
 
 _MOST_KNOBS = 12

@@ -11,7 +11,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from cudnndiag.worker.compiler import CompileError, kernel_image
-from cudnndiag.worker.launches import DeviceError, Kernels, OutOfMemoryError
+from cudnndiag.worker.device import DeviceError, Kernels, OutOfMemoryError
 
 MEMINFO = Path("/proc/meminfo")
 _BLOCK = 256

@@ -9,7 +9,7 @@ from cudnndiag.core.words import listing
 from cudnndiag.graph.graph import NOT_REORDERED, GraphTensor, GraphWithRoles, Node
 from cudnndiag.graph.nodes import Attribute, descriptors_of, not_lowerable
 from cudnndiag.worker.backend import Backend, Values, descriptors, int64s
-from cudnndiag.worker.constants import ENUMS, Attr, Kind, Type, constant
+from cudnndiag.worker.constants import NODE_ATTRIBUTES, NODE_KINDS, SETTINGS, Attr, Kind, Type
 from cudnndiag.worker.library import RefusalError
 
 
@@ -28,17 +28,17 @@ def lower(backend: Backend, whole: GraphWithRoles) -> list[c_void_p]:
         raise RefusalError(None, None, f"cudnndiag cannot build a graph with this value: {error}") from None
 
 
-def pointwise_function(backend: Backend, mode: int, precision: str) -> c_void_p:
+def least_descriptor(backend: Backend) -> c_void_p:
     """The least that cuDNN will finalize."""
-    attributes = {
-        Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, [mode]),
-        Attr.POINTWISE_MATH_PREC: _values(Type.DATA_TYPE, precision),
-    }
-    return backend.make(Kind.POINTWISE_DESCRIPTOR, attributes)
+    settings = [
+        Attribute("POINTWISE_MODE", "POINTWISE_MODE", "ADD"),
+        Attribute("POINTWISE_MATH_PREC", "DATA_TYPE", "f32"),
+    ]
+    return backend.make(NODE_KINDS["POINTWISE_DESCRIPTOR"], _attributes(settings))
 
 
 def _tensor(backend: Backend, tensor: GraphTensor, made: Mapping[int, c_void_p]) -> c_void_p:
-    attributes = {
+    attributes: dict[int, Values] = {
         Attr.TENSOR_DATA_TYPE: _values(Type.DATA_TYPE, tensor.dtype),
         Attr.TENSOR_DIMENSIONS: int64s(*tensor.shape),
         Attr.TENSOR_STRIDES: int64s(*tensor.strides),
@@ -63,20 +63,20 @@ def _node(backend: Backend, node: Node, tensors: Mapping[int, c_void_p]) -> c_vo
     described = descriptors_of(node)
     attributes = _attributes(described.settings)
     for name, uids in described.tensors.items():
-        attributes[Attr[name]] = descriptors(*(tensors[uid] for uid in uids))
+        attributes[NODE_ATTRIBUTES[name]] = descriptors(*(tensors[uid] for uid in uids))
     if function := described.function:
-        made = backend.make(Kind[function.kind], _attributes(function.settings))
-        attributes[Attr[function.attribute]] = descriptors(made)
-    return backend.make(Kind[described.kind], attributes)
+        made = backend.make(NODE_KINDS[function.kind], _attributes(function.settings))
+        attributes[NODE_ATTRIBUTES[function.attribute]] = descriptors(made)
+    return backend.make(NODE_KINDS[described.kind], attributes)
 
 
-def _attributes(settings: Iterable[Attribute]) -> dict[Attr, Values]:
-    return {Attr[setting.name]: _values(Type[setting.type], setting.value) for setting in settings}
+def _attributes(settings: Iterable[Attribute]) -> dict[int, Values]:
+    return {NODE_ATTRIBUTES[setting.name]: _values(Type[setting.type], setting.value) for setting in settings}
 
 
 def _values(type_: Type, setting: Any) -> Values:
     if type_ is Type.DATA_TYPE:
         return type_, [ALL_DTYPES[logged_dtype(setting)].number]
-    if type_ in ENUMS:
-        return type_, [constant(ENUMS[type_], str(setting))]
+    if type_ in SETTINGS:
+        return type_, [SETTINGS[type_][str(setting)]]
     return type_, setting if isinstance(setting, tuple) else (setting,)

@@ -21,7 +21,7 @@ from cudnndiag.worker.task import Machine
 
 def _answer(machine: Machine, request: Run | Question, channel: Channel) -> dict[str, Any]:
     if request["request"] == "run":
-        Job(machine, part_of(request["operation"], "device", "TASK"), request, channel.emit).run()
+        Job(machine, part_of(request["operation"], "device.task", "TASK"), request, channel.emit).run()
         return {}
     if request["request"] == "libraries":
         return {"libraries": mapped_libraries()}

@@ -1,17 +1,19 @@
 """Opens the GPU and cuDNN, and says what it found or at which stage it failed."""
 
+import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from cudnndiag.core.cudnn.status import version_text
 from cudnndiag.core.protocol import Event, Facts, Stage, Start, StartFailure
-from cudnndiag.install.mapped import mapped_libraries
+from cudnndiag.install.mapped import ENGINE_PARTS, engine_parts_in, mapped_libraries
 from cudnndiag.worker.backend import Backend
+from cudnndiag.worker.constants import Kind
+from cudnndiag.worker.device import DeviceError, OutOfMemoryError
 from cudnndiag.worker.driver_probe import NoDriverError, UnusableDriverError, probe_driver
-from cudnndiag.worker.launches import DeviceError, OutOfMemoryError
 from cudnndiag.worker.library import Cudnn, RefusalError
-from cudnndiag.worker.load_ahead import load_ahead
+from cudnndiag.worker.lowering import least_descriptor
 from cudnndiag.worker.task import Machine
 
 if TYPE_CHECKING:
@@ -110,3 +112,23 @@ def _open_gpu(settings: Start, facts: Facts, emit: Callable[[Event], None]) -> "
     except DeviceError as error:
         raise StartupError("driver", str(error), str(error)) from None
     return gpu
+
+
+def load_ahead(open_cudnn: Callable[[], Cudnn]) -> None:
+    """Makes cuDNN load its engines and cuBLASLt while the driver is still busy with the context.
+
+    In a damaged installation the order of the first calls decides what runs, and cuDNN complains only once. So unless
+    all loads well the process ends, as it does at a crash, and the parent starts another that loads nothing ahead.
+    """
+    with suppress(OSError, AttributeError, RefusalError):
+        cudnn = open_cudnn()
+        if not cudnn.has_last_error or not mapped_libraries():  # it could not be told whether all went well
+            return
+        with cudnn.unlogged(), ExitStack() as cleanup:
+            backend = Backend(cudnn, cleanup)
+            # The first descriptor to be finalized loads the engines, and the first heuristics after that cuBLASLt.
+            least_descriptor(backend)
+            backend.create(Kind.ENGINEHEUR_DESCRIPTOR)
+        if not cudnn.last_error() and engine_parts_in(mapped_libraries()) == ENGINE_PARTS:
+            return
+    os._exit(1)

@@ -1,4 +1,4 @@
-"""What an operation gives the child: `TASK` in its package `device`. `job.py` does the rest for all of them."""
+"""What an operation gives the child: `TASK` in its module `device/task`. `job.py` does the rest for all of them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -11,8 +11,8 @@ from cudnndiag.core.subjects import Problem
 from cudnndiag.graph.graph import GraphWithRoles
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.conversion import Relayout
+from cudnndiag.worker.device import Device
 from cudnndiag.worker.engines import EnginePlanner
-from cudnndiag.worker.launches import Device
 from cudnndiag.worker.library import Cudnn
 from cudnndiag.worker.plan import Plan, Planner, Pointers
 from cudnndiag.worker.verify.bench import Bench

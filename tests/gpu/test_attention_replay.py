@@ -17,7 +17,7 @@ def hopper(gpu):
 
 def replayed(name):
     report = diagnose_log(text=log_text(name), replay=True)
-    return report, [case.standing for case in report.attentions]
+    return report, [case.replayed.value for case in report.attentions]
 
 
 @pytest.mark.parametrize("name", [*FINISHED, "built-padded"])

@@ -24,7 +24,7 @@ def told(report):
 @pytest.mark.parametrize("name", FINISHED + BUILT)
 def test_a_healthy_graph_runs_again(name):
     report = diagnose_log(text=log_text(name), replay=True)
-    assert (report.verdict, {case.standing for case in report.cases}) == ("ok", {RAN}), told(report)
+    assert (report.verdict, {case.replayed.value for case in report.cases}) == ("ok", {RAN}), told(report)
 
 
 def test_it_runs_on_its_logged_engine():
@@ -35,9 +35,11 @@ def test_it_runs_on_its_logged_engine():
 
 def test_the_batch_of_70000_fails_again():
     report = diagnose_log(text=log_text("attention-batch-70000"), replay=True)
-    assert (report.verdict, [case.standing for case in report.cases]) == ("failed", [RAN, "reproduced"]), told(report)
+    assert (report.verdict, [case.replayed.value for case in report.cases]) == ("failed", [RAN, "reproduced"]), told(
+        report
+    )
 
 
 def test_the_sliced_mask_faults_again():
     report = diagnose_log(text=log_text("attention-sliced-mask"), replay=True)
-    assert (codes(report)[0], report.cases[0].standing) == ("misaligned-pointer", "reproduced"), told(report)
+    assert (codes(report)[0], report.cases[0].replayed.value) == ("misaligned-pointer", "reproduced"), told(report)

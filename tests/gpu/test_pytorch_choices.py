@@ -42,12 +42,12 @@ def on_gpu(value):
 
 @pytest.mark.parametrize("call", ATTENTIONS, ids=str)
 def test_the_same_attentions_are_sent(gpu, call):
-    from cudnndiag.models import torch_calls, torch_choice
+    from cudnndiag.models import torch_calls
 
     arguments = {name: on_gpu(value) for name, value in attention_arguments(call).items()}
     sent = torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(*arguments.values()))
     environment = replace(gpu.environment, frameworks={"PyTorch": torch.__version__})
-    reason = torch_choice.against_attention(arguments, torch_calls.Gradients(False, False), environment)
+    reason = torch_calls.against_attention(arguments, torch_calls.Gradients(False, False), environment)
     assert (reason is None) == sent, reason
 
 

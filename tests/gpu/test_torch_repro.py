@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 from cudnndiag import diagnose
-from cudnndiag.rules.fixes.offers import errata_file
+from cudnndiag.rules.offers import errata_file
 from tests.support import convs_of
 from tests.test_gpu_runs import BAD_GRADIENT
 

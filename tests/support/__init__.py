@@ -13,7 +13,11 @@ import pytest
 
 from cudnndiag.cli.flags import described
 from cudnndiag.cli.main import cli
+from cudnndiag.commands.conclude import conclude
+from cudnndiag.core.results.diagnosis import Diagnosis, NothingDone, OfText, Reading
+from cudnndiag.live.examine import examine
 from cudnndiag.ops.registry import syntax_named
+from cudnndiag.render.report import Report
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests" / "data"
@@ -71,6 +75,16 @@ def convs_of(flags):
 
 def conv_of(flags):
     return convs_of(flags)[0]
+
+
+def examined(session, problems):
+    return conclude(examine(session, problems))
+
+
+def made_up_report(verdict, evidence, summary, **parts):
+    """For tests of the formats, with a verdict and a summary that nothing has earned."""
+    topic = OfText(Reading.NO_WORK) if evidence == "log" else NothingDone.STOPPED
+    return Report(**vars(conclude(Diagnosis(topic, evidence, **parts))) | {"verdict": verdict, "summary": summary})
 
 
 def codes(report):

@@ -3,7 +3,7 @@
 import lzma
 
 from cudnndiag.graph.from_json import graph_in
-from cudnndiag.logs.reader import readers
+from cudnndiag.ops.registry import readers
 from tests.support import DATA
 
 BUILT = sorted(file.name.removesuffix(".log.xz") for file in (DATA / "graphs").glob("built-*"))

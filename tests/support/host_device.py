@@ -4,7 +4,7 @@ import ctypes
 import functools
 import subprocess
 
-from cudnndiag.worker.launches import COMMON
+from cudnndiag.worker.device import COMMON
 
 BUILT_INS = """
 #include <cmath>

@@ -1,20 +1,24 @@
-"""The public interface as data. `python -m tests.support.interface` prints it, to be stored with a release."""
+"""The public interface as data. `python -m tests.support.interface` prints it, to be stored with a release.
 
-import dataclasses
-import inspect
+Its Python names are those that the manual's tables show, and no others.
+"""
+
 import json
+import re
 
-import cudnndiag
 from cudnndiag.cli.main import cli
+from tests.support import ROOT
 
 
-def _names(thing):
-    if not inspect.isclass(thing):
-        return list(inspect.signature(thing).parameters)
-    fields = (
-        [field.name for field in dataclasses.fields(thing) if field.repr] if dataclasses.is_dataclass(thing) else []
-    )
-    return sorted({*fields, *(name for name in dir(thing) if not name.startswith("_"))})
+def documented_names():
+    """The parameters of each function, and the attributes of each class."""
+    manual = (ROOT / "docs/json-and-python.md").read_text().partition("## Python")[2]
+    calls = re.findall(r"^\| `(\w+)\((.*?)\)` \|", manual, re.MULTILINE)
+    classes = re.findall(r"^\| `(\w+)` \| (.*) \|$", manual.partition("| Class |")[2], re.MULTILINE)
+    return {
+        **{name: re.findall(r"(?<![*\w])\w+", parameters) for name, parameters in calls},
+        **{name: re.findall(r"`(\w+)", attributes) for name, attributes in classes},
+    }
 
 
 def interface(codes):
@@ -27,7 +31,7 @@ def interface(codes):
             category: sorted(code for code, entry in codes.items() if entry["category"] == category)
             for category in sorted({entry["category"] for entry in codes.values()})
         },
-        "python": {name: _names(getattr(cudnndiag, name)) for name in cudnndiag.__all__ if name != "InputError"},
+        "python": documented_names(),
     }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from cudnndiag.ops.attention.graphs import wired
+from cudnndiag.ops.attention.graphs import graph_of
 from tests.support import attention_reference as textbook
 from tests.support.c_programs import compiled, cudnn_folder
 from tests.support.graphs import graphs_in
@@ -59,10 +59,10 @@ class PlayedRun:
     def _write_mask(self):
         forward = self._attention.but(pass_="fwd", stats=False, bias=None)
         self.given["kept"] = np.random.default_rng(0).random(forward.scores) >= forward.dropout
-        self._write(wired(forward, VERSION, dump_mask=True).roles["kept"], self.given["kept"].astype(np.float32))
+        self._write(graph_of(forward, VERSION, dump_mask=True).roles["kept"], self.given["kept"].astype(np.float32))
 
     def _compute(self):
-        attention, roles = self._attention, wired(self._attention, VERSION).roles
+        attention, roles = self._attention, graph_of(self._attention, VERSION).roles
         self.given |= {
             role: self._read(role, roles[role]) for role in attention.tensors if role not in attention.results
         }

@@ -5,10 +5,9 @@ import textwrap
 
 from cudnndiag import Settings
 from cudnndiag.commands.run import diagnose_watched
-from cudnndiag.core.results.report import no_progress
-from cudnndiag.live.replay.one_case import Depth
-from cudnndiag.watch.hook import HookSettings
-from cudnndiag.watch.watching import watch
+from cudnndiag.core.results.diagnosis import no_progress
+from cudnndiag.live.replay import Depth
+from cudnndiag.watch.watching import HookSettings, watch
 
 OPENING = "import torch, torch.nn.functional as F\nfrom torch import nn\ntorch.manual_seed(0)\n"
 

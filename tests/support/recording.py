@@ -49,7 +49,7 @@ def meaning_of(source):
 
 def files_of_worker():
     """The child's own files, and the modules that those import to compute with."""
-    files = {*PACKAGE.glob("worker/*.*"), *PACKAGE.glob("ops/*/device/*.*")}
+    files = {*PACKAGE.glob("worker/*.*"), *PACKAGE.glob("worker/verify/*.*"), *PACKAGE.glob("ops/*/device/*.*")}
     waiting = [file for file in files if file.suffix == ".py"]
     while waiting:
         for node in ast.walk(ast.parse(waiting.pop().read_text())):

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cudnndiag.core.files import kinds
+from cudnndiag.core.files import file_kinds
 from cudnndiag.core.files.atomic import File
 
 _MOST_READ = 1 << 24
@@ -38,7 +38,7 @@ def _is_unedited_suite(content: bytes) -> bool:
 
 
 _REPORTS = (
-    kinds.REPORT.content,
+    file_kinds.REPORT.content,
     rb"## cudnndiag: (?:ok|failed|undetermined)\n",
     rb'<\?xml[^>]{0,99}>\s{0,9}<testsuites name="cudnndiag"',
     rb"UNDETERMINED: |(?:OK|FAILED): .{0,4000}?(?:cuDNN|cudnndiag|--verbose adds|\n(?:error|warning|note)\[)",

@@ -1,27 +1,18 @@
 """What was seen: the environment, and each attempt at an operation. Live runs and logs give the same kinds."""
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from enum import Enum
+from typing import Literal, NamedTuple
 
 from cudnndiag.core.cudnn.engine_names import algorithm_name
-from cudnndiag.core.released import also_taking
 from cudnndiag.core.results.timing import Timing
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.tensor import Shape
-from cudnndiag.core.words import listing, plural, shorten
-from cudnndiag.ops.command_lines import command_of
-from cudnndiag.ops.registry import operation_of
+from cudnndiag.core.words import plural, shorten
 
 Verdict = Literal["ok", "failed", "undetermined"]
 Outcome = Literal["ok", "predicted", "refused", "wrong", "crashed", "timeout", "skipped"]
-Standing = Literal[
-    "verified", "ran here, values not checked", "fails here", "could not be verified here", "reproduced",
-    "not reproduced here", "fails here in another way", "predicted to run here", "predicted to fail here",
-    "not predicted", "fails here on extreme inputs",
-]  # fmt: skip
 FAULTS: tuple[Outcome, ...] = ("wrong", "crashed", "timeout")
 RUNS: tuple[Outcome, ...] = ("ok", "predicted")
 # As an attempt's call, these mean that no engine was offered.
@@ -95,7 +86,9 @@ class Check:
 
 
 class Shortage(NamedTuple):
-    of: str  # "tensors" or "workspace" against free memory; "passed" or "limit" against the user's size
+    of: Literal[
+        "tensors", "workspace", "passed", "limit"
+    ]  # the first two against free memory, the rest the user's size
     needed: int
     available: int
 
@@ -153,12 +146,27 @@ class Suspect(NamedTuple):
     needs_odd_values: bool  # the fault shows only on inputs that few programs have
 
 
-@also_taking("conv", lambda conv: {"subject": conv})
+class Replay(Enum):
+    """What came of running a logged operation again. Each value is its words in a report."""
+
+    VERIFIED = "verified"
+    RAN = "ran here, values not checked"
+    UNVERIFIED = "could not be verified here"
+    FAILS = "fails here"
+    FAILS_ON_ODD_VALUES = "fails here on extreme inputs"
+    REPRODUCED = "reproduced"
+    NOT_REPRODUCED = "not reproduced here"
+    FAILS_DIFFERENTLY = "fails here in another way"
+    PREDICTED_TO_RUN = "predicted to run here"
+    PREDICTED_TO_FAIL = "predicted to fail here"
+    NOT_PREDICTED = "not predicted"
+
+
 @dataclass
 class Case:
     """One operation and pass, with all that was seen of it."""
 
-    subject: Subject
+    conv: Subject  # its operation, of any kind
     attempts: list[Attempt] = field(default_factory=list)
     verdict: Verdict = "undetermined"
     name: str | None = None
@@ -172,37 +180,36 @@ class Case:
     repro_language: str | None = None
     minimized: bool = False
     suspects: list[Suspect] = field(default_factory=list)  # all that keeps it from being ok
-    standing: Standing | None = None  # what a replay showed
+    replayed: Replay | None = None
     replay_remark: str | None = None
     seconds: float | None = None
     where: list[Where] = field(default_factory=list)
     as_logged: Problem | None = None  # what a replay runs, where the subject is only a part or a likeness of it
     timing: Timing | None = None  # of what a framework would use, under --speed
     timing_counts: int = 1  # how often: its executions in a program, or its places in a model
+    # These are worded when the report is concluded.
+    key: str = ""
+    command: str | None = None
+    outline: str = ""
+    pass_name: str = ""
 
     def __repr__(self) -> str:
-        operation = operation_of(self.subject)
-        words = (operation.outline(self.subject, self.assumed), operation.pass_name(self.subject, self.assumed))
-        what = "  ".join(filter(None, (self.name and shorten(self.name, 80), *words)))
+        what = "  ".join(filter(None, (self.name and shorten(self.name, 80), self.outline, self.pass_name)))
         return f"<Case {self.verdict}: {shorten(what, 200)} ({plural(len(self.attempts), 'attempt')})>"
 
     @property
-    def conv(self) -> Any:
-        """The subject, under the name that release 0.1.0 gave it."""
-        return self.subject
-
-    @property
     def passes(self) -> list[Problem]:
-        """What to run for it: nothing where too little is known, and every pass where a text does not give one."""
-        return operation_of(self.subject).problems(self.subject, self.assumed)
+        return self.conv.passes(self.assumed)
 
     @property
-    def command(self) -> str | None:
-        return command_of(self.passes, self.context) or None
+    def to_replay(self) -> list[Problem]:
+        return [self.as_logged] if self.as_logged else self.passes
 
     @property
     def replay(self) -> str | None:
-        return self.standing and self.standing + (f" ({self.replay_remark})" if self.replay_remark else "")
+        if self.replayed is None:
+            return None
+        return self.replayed.value + (f" ({self.replay_remark})" if self.replay_remark else "")
 
     def having(self, *outcomes: Outcome) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.outcome in outcomes]
@@ -211,9 +218,3 @@ class Case:
     def working(self) -> list[Attempt]:
         """The attempts in which the operation itself ran, or is predicted to."""
         return [attempt for attempt in self.having(*RUNS) if not attempt.step]
-
-
-def counted(cases: Iterable[Case]) -> str:
-    """As in "3 convolution passes and 1 call"."""
-    units = Counter(operation_of(case.subject).unit for case in cases)
-    return listing(plural(count, unit) for unit, count in units.items()) or "nothing"

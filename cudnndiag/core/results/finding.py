@@ -1,11 +1,11 @@
 """Findings and their fixes. Each code's category and rank come from data/findings.toml."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, cast, get_args
 
-from cudnndiag.core.cudnn.reasons import tells
-from cudnndiag.core.released import also_taking
+from cudnndiag.core.cudnn.status import tells
 from cudnndiag.core.resources import table
 from cudnndiag.core.results.evidence import Attempt, Case
 from cudnndiag.core.results.where import Where
@@ -65,7 +65,6 @@ class Fix:
         return "cudnn" if self.proof == "executed" else None
 
 
-@also_taking("convolutions", lambda positions: {"positions": {"convolutions": positions}})
 @dataclass
 class Finding:
     code: str
@@ -81,20 +80,16 @@ class Finding:
     trace: str = ""
     candidates: list[Candidate] = field(default_factory=list, repr=False)
     culprit: Attempt | None = field(default=None, repr=False)
-    positions: dict[str, list[int]] = field(default_factory=dict)  # of its cases, in each list of its report
     where: list[Where] = field(default_factory=list)  # where that is narrower than its cases' own, or it has none
     until_replayed: str | None = field(default=None, repr=False)  # the detail that a replay on a GPU answers
     in_doubt: bool = field(default=False, repr=False)  # it shows no failure, but the values may be wrong
     cites_log: bool = field(default=False, repr=False)  # its trace is from cuDNN's own log
     reported_late: bool = field(default=False, repr=False)  # CUDA may have raised it after the call that caused it
     saving_ms: float | None = None  # what its first fix was measured to save, over all executions
+    key: str = ""  # given when the report is concluded
 
     def __repr__(self) -> str:
         return f"<Finding {self.severity}[{self.code}]: {shorten(self.message, 200)}>"
-
-    @property
-    def convolutions(self) -> list[int]:
-        return self.positions.get("convolutions", [])
 
     @property
     def category(self) -> Category:
@@ -114,7 +109,7 @@ class Finding:
     @property
     def rank(self) -> tuple[int, int, float]:
         """Measured savings rank together, the largest first."""
-        position = _positions()[self.code if self.saving_ms is None else "slow-engine"]
+        position = _ranks()[self.code if self.saving_ms is None else "slow-engine"]
         return SEVERITIES.index(self.severity), position, -(self.saving_ms or 0)
 
     def settle_doubt(self, answer: str | None = None) -> None:
@@ -136,7 +131,7 @@ class Finding:
 
 
 @cache
-def _positions() -> dict[str, int]:
+def _ranks() -> dict[str, int]:
     """A code from an operation's own file names the code that it ranks `before`."""
     entries = table("findings")
     codes = [code for code, entry in entries.items() if "before" not in entry]
@@ -165,4 +160,25 @@ def merged(findings: list[Finding]) -> list[Finding]:
                 first.message, first.details = finding.message, finding.details
     for finding in distinct.values():
         finding.cases = list({id(case): case for case in finding.cases}.values())
-    return sorted(distinct.values(), key=lambda finding: finding.rank)
+    return ranked(distinct.values())
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.rank)
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+def tool_fault(what: str, error: BaseException) -> Finding:
+    import traceback
+
+    last_line = (str(error).strip() or "no message").splitlines()[-1]
+    message = f"{what}: {type(error).__name__}: {shorten(last_line, 300)}"
+    return Finding("tool-fault", message, severity="warning", trace="".join(traceback.format_exception(error)))
+
+
+def with_heuristics(problem: Problem) -> Candidate:
+    terms = problem.api_terms
+    return Candidate(f"let cuDNN choose the {terms.way}", problem.unpinned(), terms.heuristics)

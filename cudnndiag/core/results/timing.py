@@ -73,4 +73,6 @@ def check_budget(budget: float | None, speed: bool) -> None:
 
 
 def milliseconds(ms: float) -> str:
-    return f"{ms / 1000:,.1f} s" if ms >= 9999.5 else f"{ms:,.0f} ms" if ms >= 99.95 else f"{ms:.3g} ms"
+    if ms >= 9999.5:
+        return f"{ms / 1000:,.1f} s"
+    return f"{ms:,.0f} ms" if ms >= 99.95 else f"{ms:.3g} ms"

@@ -4,11 +4,14 @@
 or input that was read whole and shows cuDNN at work. A failure, a doubt or a gap in the input overrules all of these.
 """
 
+from collections.abc import Iterable
+
+from cudnndiag.core.results.diagnosis import Diagnosis
 from cudnndiag.core.results.evidence import Case, Verdict
-from cudnndiag.core.results.report import Report
+from cudnndiag.core.results.finding import errors_in
 
 
-def standing(case: Case) -> Verdict:
+def counts_as(case: Case) -> Verdict:
     """What a case counts as. In a suite, that is whether it did as expected."""
     if case.expected is None:
         return case.verdict
@@ -17,33 +20,39 @@ def standing(case: Case) -> Verdict:
     return "undetermined" if case.as_expected is None else "failed"
 
 
-def conclude(report: Report) -> Report:
-    """Sets the verdict from what the report holds. Call it again whenever the report has gained something."""
-    report.number_cases()
-    standings = set(map(standing, report.cases))
-    if "failed" in standings or any(finding.severity == "error" for finding in report.findings):
-        report.verdict = "failed"
-    elif "undetermined" in standings or _in_doubt(report) or not _earned(report):
-        report.verdict = "undetermined"
-    else:
-        report.verdict = "ok"
-    return report
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """Nothing at all establishes nothing."""
+    return min(verdicts, key=("failed", "undetermined", "ok").index, default="undetermined")
 
 
-def _in_doubt(report: Report) -> bool:
-    unexplained = any(each.category == "undetermined" and each.severity != "note" for each in report.findings)
-    return unexplained or any(each.bars_ok for each in report.findings) or report.interrupted or bool(report.basis.gaps)
+def verdict_of(diagnosis: Diagnosis) -> Verdict:
+    verdicts = set(map(counts_as, diagnosis.cases))
+    if "failed" in verdicts or errors_in(diagnosis.findings):
+        return "failed"
+    if "undetermined" in verdicts or _in_doubt(diagnosis) or not _earned(diagnosis):
+        return "undetermined"
+    return "ok"
 
 
-def _earned(report: Report) -> bool:
-    basis = report.basis
+def _in_doubt(diagnosis: Diagnosis) -> bool:
+    unexplained = any(each.category == "undetermined" and each.severity != "note" for each in diagnosis.findings)
+    return (
+        unexplained
+        or any(each.bars_ok for each in diagnosis.findings)
+        or diagnosis.interrupted
+        or diagnosis.basis.incomplete
+    )
+
+
+def _earned(diagnosis: Diagnosis) -> bool:
+    basis = diagnosis.basis
     if basis.compared or basis.shows_work:
         return True
-    for case in report.cases:
+    for case in diagnosis.cases:
         if any(attempt.verified for attempt in case.attempts):
             return True
         # A refusal that a suite expects has no values to compare.
         foreseen = case.verdict == "failed" and case.expected is not None
-        if (foreseen and report.evidence == "executed") or (basis.target_named and (foreseen or case.working)):
+        if (foreseen and diagnosis.evidence == "executed") or (basis.target_named and (foreseen or case.working)):
             return True
     return False

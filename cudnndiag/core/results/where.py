@@ -61,7 +61,7 @@ def where_text(places: Sequence[Where]) -> str:
     modules = f"module {modules}" if modules[:1].isdecimal() else modules  # as nn.Sequential names them
     lines = _some(place.file and short_path(place.file) + (f":{place.line}" if place.line else "") for place in places)
     ranks = sorted({place.rank for place in places if place.rank is not None})
-    of_ranks = f"rank{'s' * (len(ranks) > 1)} {_some(map(str, ranks))}" if ranks else ""
+    of_ranks = f"{'ranks' if ranks[1:] else 'rank'} {_some(map(str, ranks))}" if ranks else ""
     return ", ".join(filter(None, (modules, lines, of_ranks)))
 
 

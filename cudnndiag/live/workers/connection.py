@@ -9,7 +9,7 @@ from cudnndiag.core.protocol import Event, Measured, RawOutcome, Run, Start
 from cudnndiag.live.workers import early_start
 from cudnndiag.live.workers.child import Child
 from cudnndiag.live.workers.scratch import scratch_folder
-from cudnndiag.logs.trace.excerpt import failure_in
+from cudnndiag.logs.trace.tracebacks import failure_in
 
 _MOST_TRACE_READ = 1 << 21
 # Loading a gigabyte of libraries from a cold disk is slow, and is not the hang that --timeout is for.
@@ -73,7 +73,7 @@ class Worker:
         loading_ahead = False
         while (event := self._receive(max(self.timeout, LEAST_START_SECONDS)))["event"] == "ahead":
             loading_ahead = event["loading"]
-        if event["event"] == "died" and loading_ahead:  # see worker/load_ahead.py
+        if event["event"] == "died" and loading_ahead:  # see `load_ahead` in worker/startup.py
             self._settings = self._settings | {"load_ahead": False}
             self._traces.pop().unlink(missing_ok=True)
             self._retire()

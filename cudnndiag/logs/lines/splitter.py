@@ -6,11 +6,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from cudnndiag.logs.input.json_text import is_entry, unescaped
 from cudnndiag.logs.input.limits import MOST_LAYERS
-from cudnndiag.logs.lines.plain import plain
+from cudnndiag.logs.lines.json_text import is_entry, unescaped
 from cudnndiag.logs.lines.prefixes import Names, OwnPrefix, Prefix, prefixes_in
-from cudnndiag.logs.lines.wraps import unwrapped
+from cudnndiag.logs.lines.wraps import plain, unwrapped
 
 _LABEL = (
     r"\[(?:rank ?|default)\d+\]:?|\[\d+,\d+\]<std\w+>:"

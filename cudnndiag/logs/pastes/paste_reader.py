@@ -52,15 +52,15 @@ class PasteReader:
         ranks, self._ranks = self._ranks[:rows], self._ranks[rows:]
         if not has_sign(text):
             return
-        from cudnndiag.logs.pastes import alarms, losses, system
+        from cudnndiag.logs.pastes import alarms, losses, versions
 
-        system.read(text, self._observed.environment)
+        versions.read_system(text, self._observed.environment)
         alarms.read(text, self._observed)
         losses.read(text, self._observed)
         if not has_cudnn_sign(text):
             return
         from cudnndiag.logs.loader import loader_statement
-        from cudnndiag.logs.pastes import cuda, known, loaded, memory, statuses, versions
+        from cudnndiag.logs.pastes import cuda, statuses, versions
         from cudnndiag.logs.pastes.places import Places
 
         if statement := loader_statement(re.sub(r"\s+", " ", text)):
@@ -68,7 +68,15 @@ class PasteReader:
         of_operations = [read for reader in reversed(self._readers) for read in reader.formats()]
         any_status: PasteFormat = partial(statuses.read, readers=self._readers)
         self._observed.places_of = places = Places(text, ranks)
-        for read in (versions.read, loaded.read, known.read, *of_operations, any_status, memory.read, cuda.read):
+        for read in (
+            versions.read,
+            versions.read_loaded_files,
+            statuses.read_known_messages,
+            *of_operations,
+            any_status,
+            cuda.read_out_of_memory,
+            cuda.read,
+        ):
             places.remove(read(places.text, self._observed))
         self._observed.places_of = nowhere
 

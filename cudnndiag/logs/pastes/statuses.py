@@ -1,11 +1,13 @@
-"""Any other line with a failing status: ONNX Runtime, Caffe, Paddle, Darknet, OpenCV, or a program's own check."""
+"""The messages that data/messages.toml lists, and any other line with a failing status."""
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 
-from cudnndiag.core.cudnn.reasons import frames
+from cudnndiag.core.cudnn.status import frames
+from cudnndiag.core.resources import table
 from cudnndiag.logs.observed import Described, Failure, Observed, add_places
-from cudnndiag.logs.pastes.common import around, report_failure, statuses_in
+from cudnndiag.logs.pastes.common import around, pattern, report_failure, statuses_in
 from cudnndiag.logs.reader import Mention, Reader, Span, subject_near
 
 _CALL = re.compile(r"\b(cudnn(?!Status|GetError|Exception|Finalize\b)[A-Z]\w{3,80}) ?\(")
@@ -32,3 +34,16 @@ def read(text: str, observed: Observed, readers: Sequence[Reader]) -> Iterator[S
         failure = report_failure(observed, described, status, excerpt, call=call, reason=reason, span=span)
         last = status, span[1], failure
         yield span
+
+
+@cache
+def _patterns() -> dict[str, re.Pattern[str]]:
+    return {name: pattern(entry["pattern"]) for name, entry in table("messages").items() if "pattern" in entry}
+
+
+def read_known_messages(text: str, observed: Observed) -> Iterator[Span]:
+    for name, known in _patterns().items():
+        for match in known.finditer(text):
+            values = {field: " ".join(value.split()) for field, value in match.groupdict().items() if value}
+            observed.state(name, match.span(), **values)
+            yield match.span()

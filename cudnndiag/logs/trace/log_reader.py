@@ -9,19 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from cudnndiag.core.cudnn.reasons import commonest, innermost, unloaded_library
-from cudnndiag.core.cudnn.status import SUCCESS, is_kind
+from cudnndiag.core.cudnn.status import SUCCESS, commonest, innermost, is_kind, unloaded_library
 from cudnndiag.core.results.evidence import ENGINE_SEARCH, Attempt, Outcome
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import shorten
 from cudnndiag.logs.observed import Described, Entry, Failure, Observed, Recovery
+from cudnndiag.logs.planning import Search, builds_plan, follow
 from cudnndiag.logs.reader import Arguments, Reader, subject_of_call
-from cudnndiag.logs.reader import readers as registered
+from cudnndiag.logs.records import HEADER, UNKNOWN_CALL, Record, logged_status, record_at
 from cudnndiag.logs.trace import tracebacks
-from cudnndiag.logs.trace.graph_json import GraphJsonFinder, NotYetError
-from cudnndiag.logs.trace.known_calls import KnownCalls, LoggedCall, note_device
-from cudnndiag.logs.trace.planning import Search, builds_plan, follow
-from cudnndiag.logs.trace.records import HEADER, UNKNOWN_CALL, Record, logged_status, record_at
+from cudnndiag.logs.trace.known_calls import GraphJsonFinder, KnownCalls, LoggedCall, NotYetError, note_device
 
 _WHOLE_END = re.compile(r"Process=\d+; Thread=[^\n]*\Z")
 _CUT_SHORT = "A record of cuDNN's log is cut short, so the text does not show how that call ended."
@@ -62,9 +59,9 @@ class _Thread:
 
 
 class LogReader:
-    def __init__(self, observed: Observed, readers: Sequence[Reader] | None = None) -> None:
+    def __init__(self, observed: Observed, readers: Sequence[Reader]) -> None:
         self._observed = observed
-        self._readers = readers or registered()
+        self._readers = readers
         self._wanted = _wanted(self._readers)
         self._earlier: deque[str] = deque()
         self._executing: Entry | None = None

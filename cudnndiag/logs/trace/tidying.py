@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from cudnndiag.logs.lines.prefixes import OwnPrefix
 from cudnndiag.logs.lines.splitter import Line
-from cudnndiag.logs.trace.records import HEADER, UNKNOWN_CALL
+from cudnndiag.logs.records import HEADER, UNKNOWN_CALL
 
 HEADER_SIGN = "CuDNN (v"
-_LINES_A_MATCH = 96
+_LINES_A_MATCH = 48
 _UNTIDY_LINE = re.compile(r"\n(?!i! |\n|[IWE]! CuDNN |[we]! |\Z)")
 _UNTIDY_CHARACTERS = "\r\x1b\0\t"
 _SEARCHED_FOR_BLANK_LINES = 1 << 13
@@ -39,13 +39,14 @@ def as_clean_log(text: str, prefix: OwnPrefix | None = None) -> str | None:
 
 def _without_prefix(text: str, prefix: OwnPrefix) -> str | None:
     # Starting a match costs the most, so one takes many lines. Each is optional, so that it never has to go back.
-    line = rf"(?:(?s:{prefix.by_width})(i! .*\n)|{prefix.by_column}(\n|[IWE]! CuDNN .*\n|[iwe]! .*\n)|)"
+    line = rf"(?:(?:(?s:{prefix.by_width})(?=i! )|{prefix.by_column}(?=\n|[IWE]! CuDNN |[iwe]! ))(.*\n)|)"
     some_lines = re.compile(line * _LINES_A_MATCH)
-    records, position = "", 0
+    lines: list[str] = []
+    position = 0
     while (match := some_lines.match(text, position)) and match.end() > position:
-        records += "".join(match.groups(""))
+        lines += match.groups("")
         position = match.end()
-    return records if position == len(text) else None
+    return "".join(lines) if position == len(text) else None
 
 
 def _with_reasons_joined(text: str) -> str | None:

@@ -1,10 +1,11 @@
 """One pass of one attention. Flags, suites, logs and pastes all become this."""
 
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from math import prod
 from typing import Any, ClassVar
 
-from cudnndiag.core.subjects import Knobs, Problem, Subject
+from cudnndiag.core.subjects import Knobs, LayerPass, Problem, Subject
 from cudnndiag.core.tensor import Shape, Tensor
 from cudnndiag.graph.graph import Graph
 
@@ -23,10 +24,11 @@ def dense_strides(shape: Shape, layout: str = "bhsd") -> Shape:
 
 
 @dataclass(frozen=True)
-class Attention(Problem):
+class Attention(LayerPass):
     """Sizes are in logical order: batch, heads, length, head size. cuDNN need not support it."""
 
     kind: ClassVar[str] = "attention"
+    needs_nvrtc: ClassVar[bool] = True
     q: Shape
     k: Shape
     v: Shape
@@ -114,7 +116,9 @@ class Attention(Problem):
 
     @property
     def results(self) -> tuple[str, ...]:
-        return ("dq", "dk", "dv") if self.pass_ == "bwd" else ("o", "stats") if self.stats else ("o",)
+        if self.pass_ == "bwd":
+            return ("dq", "dk", "dv")
+        return ("o", "stats") if self.stats else ("o",)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -137,6 +141,24 @@ class Attention(Problem):
         # The backward pass sums dq in f32, in a tensor that the caller provides.
         sums = 4 * prod(self.q) if self.pass_ == "bwd" and not self.deterministic else 0
         return sum(tensor.bytes for tensor in self.tensors.values()) + sums
+
+    @property
+    def why_all_zeros(self) -> str:
+        return "no query sees a key"
+
+    @property
+    def layer(self) -> Hashable:
+        return self.q, self.k, self.v, self.dtype, self.mask, bool(self.bias), bool(self.dropout)
+
+    def identity(self) -> "Attention":
+        # Only an execution logs the scalars and the pointers, and it must share the entry of its plan.
+        return self.rebuilt(scale=None, window=self.window and 1, bias_offset=0).unpinned()
+
+    def passes(self, assumed: Collection[str] = ()) -> list[Problem]:
+        return [self.but(pass_=name, stats=name == "fwd") for name in PASSES] if "pass_" in assumed else [self]
+
+    def without_pass(self) -> "Attention":
+        return self.rebuilt(pass_="fwd", stats=False)
 
     def rebuilt(self, **changes: Any) -> "Attention":
         """With changes, and so as we would build it and not as a log had it."""

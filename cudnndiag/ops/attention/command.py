@@ -16,9 +16,9 @@ from cudnndiag.core.options import (
     one_of,
     read_options,
     real_number,
+    some_of,
     switch,
     whole_numbers,
-    word_list,
 )
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import commas
@@ -52,12 +52,7 @@ def _type(value: object) -> str:
     return one_of(*TYPES)(dtype_named(str(value)))
 
 
-def _passes(value: object) -> tuple[str, ...]:
-    read, words = one_of(*PASSES, forward="fwd", backward="bwd"), word_list(value) or [""]
-    chosen = set(PASSES) if words == ["all"] else set(map(read, words))
-    return tuple(name for name in PASSES if name in chosen)
-
-
+_passes = some_of(*PASSES, forward="fwd", backward="bwd")
 OPTIONS = {
     "shape": Option(_four(1), "4,16,2048,128", "The queries: batch, heads, length and head size."),
     "kv-heads": Option(one_number(1), "4", "The heads of the keys and values. Default: as the queries."),
@@ -142,15 +137,10 @@ def options_of(passes: Sequence[Attention]) -> dict[str, Any]:
     return {name: with_defaults[name][0] for name in OPTIONS if with_defaults[name][0] != with_defaults[name][1]}
 
 
-def layer_key(attention: Attention) -> Attention:
-    return attention.rebuilt(pass_="fwd", stats=False)
-
-
 SYNTAX = Syntax(
     OPTIONS,
     describe,
     options_of,
-    layer_key,
     of_a_shape=("shape", "kv-heads", "kv-length", "value-dim", "bias-shape", "window"),
     of_any_shape=("dtype", "layout", "pass", "mask"),
     short_help="Run one attention through cuDNN and diagnose it.",

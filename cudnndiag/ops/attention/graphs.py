@@ -17,7 +17,7 @@ _TILE = 128
 LOWEST_F32 = -3.4028234663852886e38
 
 
-def wired(attention: Attention, version: int, dump_mask: bool = False) -> GraphWithRoles:
+def graph_of(attention: Attention, version: int, dump_mask: bool = False) -> GraphWithRoles:
     """With `dump_mask`, the forward graph also writes dropout's mask, under the role "kept".
 
     Tensors on the device that have no role are scratch space.
@@ -36,7 +36,7 @@ def wired(attention: Attention, version: int, dump_mask: bool = False) -> GraphW
 
 def mask_graph_of(attention: Attention, version: int) -> GraphWithRoles:
     """A forward pass that writes dropout's mask. cuDNN draws the same mask in both passes, from the seed and offset."""
-    return wired(attention.but(pass_="fwd", stats=False, bias=None).unpinned(), version, dump_mask=True)
+    return graph_of(attention.but(pass_="fwd", stats=False, bias=None).unpinned(), version, dump_mask=True)
 
 
 def _as_f32(number: float) -> float:

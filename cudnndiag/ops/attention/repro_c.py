@@ -13,7 +13,7 @@ from cudnndiag.graph import c_source
 from cudnndiag.graph.c_source import literal
 from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import MASKS, Attention
-from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, mask_graph_of, wired
+from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, graph_of, mask_graph_of
 
 _ASSUMED_VERSION = "9.19.0"
 _MOST_PRODUCTS = 4e9  # some seconds on one core
@@ -30,7 +30,7 @@ class _Sample(NamedTuple):
 
 def program(attention: Attention, attempt: Attempt, about: list[str]) -> str:
     version = attempt.cudnn_version or _ASSUMED_VERSION
-    graph = wired(attention, version_number(version))
+    graph = graph_of(attention, version_number(version))
     if attempt.id is not None:
         graph = graph.pinned(attempt.id, attempt.knobs or attention.knobs)
     # Another version may lack the engine, and can then still show that it gets the attention right.

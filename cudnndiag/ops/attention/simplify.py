@@ -7,10 +7,6 @@ from cudnndiag.ops.attention.rules.candidates import HEAD_MULTIPLE
 from cudnndiag.ops.interface import Size
 
 
-def elements(attention: Attention) -> int:
-    return sum(tensor.elements for tensor in attention.tensors.values())
-
-
 def _plain(name: str, field: str) -> Size:
     return Size(name, 1, lambda each: int(getattr(each, field)), lambda each, value: each.resized(**{field: value}))
 

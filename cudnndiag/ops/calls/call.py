@@ -1,8 +1,10 @@
 """One call to cuDNN, with the arguments that its log gave. data/calls.toml says what is known of each operation."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 from cudnndiag.core.resources import table
@@ -11,6 +13,10 @@ from cudnndiag.core.tensor import Shape
 
 # A number, a list of them, a type in our spelling, or an enum in cuDNN's.
 Value = int | float | str | Shape
+# One number for each sample of a batch. Only the least and the greatest are kept, which are what breaks a rule.
+LENGTHS = ("seqLengthArray", "labelLengths", "inputLengths")
+# These follow a batch's contents, and would give every step of a training run an entry of its own.
+_PER_BATCH = (*LENGTHS, "maxLabelLength", "maxInputLength")
 
 
 class Operand(NamedTuple):
@@ -42,6 +48,19 @@ class Call(Subject):
     @property
     def noun(self) -> str:
         return str(self.facts.get("noun", "the call"))
+
+    @property
+    def layer(self) -> Hashable:
+        """Only batch norms are told apart by their sizes, which PyTorch fills up with axes of size 1."""
+        x = self.tensor("x") if self.operation == "batch-norm" else None
+        return self.operation, x and (*x.shape[:2], prod(x.shape[2:]))
+
+    def identity(self) -> "Call":
+        settings = tuple(each for each in self.settings if each[0] not in _PER_BATCH and "SpaceSize" not in each[0])
+        return replace(self, settings=settings, nulls=())
+
+    def includes(self, part: Subject) -> bool:
+        return isinstance(part, Call) and part.operation == self.operation and part.function in (None, self.function)
 
     def tensor(self, name: str) -> Operand | None:
         return next((each for each in self.tensors if each.name.lower() == name.lower()), None)

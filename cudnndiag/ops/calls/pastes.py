@@ -7,7 +7,7 @@ from cudnndiag.logs.observed import Described, Observed
 from cudnndiag.logs.pastes.common import first_status, pattern, report_failure
 from cudnndiag.logs.reader import Mention, Span
 from cudnndiag.ops.calls.call import Call, call_named, operations
-from cudnndiag.rules.attempts.causes import stage_of
+from cudnndiag.ops.causes import stage_of
 
 _PYTHON_FRAME = re.compile(
     r'File "[^"\n]{1,400}", line \d{1,7}, in |File \S{1,400}:\d{1,7}, in |\.py in |Cell In ?\[\d{1,6}\]'

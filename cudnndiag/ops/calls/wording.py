@@ -1,12 +1,13 @@
 """A call and its quantities in words, and in JSON."""
 
+from collections.abc import Collection
 from typing import Any
 
 from cudnndiag.core.resources import table
 from cudnndiag.core.words import commas
-from cudnndiag.ops.calls.call import Call, Value
+from cudnndiag.ops.calls.call import LENGTHS, Call, Value
 from cudnndiag.ops.calls.conditions import Quantity
-from cudnndiag.ops.calls.records import LENGTHS
+from cudnndiag.ops.interface import Wording
 
 _OF_TENSORS = {"dimA": "shape", "strideA": "stride", "nbDims": "rank", "dataType": "type"}
 _MOST_SHOWN = 3
@@ -15,7 +16,9 @@ _MOST_SHOWN = 3
 def shown(value: Value | None) -> str:
     if isinstance(value, tuple):
         return f"[{commas(value)}]"
-    return f"{value:,}" if isinstance(value, int) else f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def key_of(call: Call, quantity: Quantity) -> str:
@@ -38,27 +41,32 @@ def label(call: Call, quantity: Quantity) -> str:
     return f"the {'size' if axis and key == 'dimA' else _OF_TENSORS.get(key, key)} of {quantity.tensor}{axis}"
 
 
-def outline(call: Call) -> str:
-    """Tensors with the shape and type of an earlier one add nothing."""
-    ordered = sorted(call.tensors, key=lambda each: (each.name != "x", each.name != "y"))  # alike in every pass
-    distinct = {(each.shape, each.dtype): each for each in reversed(ordered)}
-    tensors = [each for each in ordered if each in distinct.values()][:_MOST_SHOWN]
-    words = [f"{each.name} {shown(each.shape)} {each.dtype or ''}".rstrip() for each in tensors]
-    words += [
-        f"{name} {shown(value).removeprefix('CUDNN_')}"
-        for name, value in call.settings
-        if name in call.facts.get("shown", ())
-    ]
-    return "  ".join([call.operation, *words] if call.operation and words else words)
+class CallWording(Wording[Call]):
+    def pass_name(self, call: Call, assumed: Collection[str] = ()) -> str:
+        return call.function or call.operation or ""
 
-
-def to_json(call: Call) -> dict[str, Any]:
-    return {
-        "function": call.function,
-        "operation": call.operation,
-        "tensors": [each._asdict() for each in call.tensors],
-        "settings": {
-            name: {"least": value[0], "greatest": value[-1]} if name in LENGTHS and isinstance(value, tuple) else value
+    def outline(self, call: Call, assumed: Collection[str] = ()) -> str:
+        """Tensors with the shape and type of an earlier one add nothing."""
+        ordered = sorted(call.tensors, key=lambda each: (each.name != "x", each.name != "y"))  # alike in every pass
+        distinct = {(each.shape, each.dtype): each for each in reversed(ordered)}
+        tensors = [each for each in ordered if each in distinct.values()][:_MOST_SHOWN]
+        words = [f"{each.name} {shown(each.shape)} {each.dtype or ''}".rstrip() for each in tensors]
+        words += [
+            f"{name} {shown(value).removeprefix('CUDNN_')}"
             for name, value in call.settings
-        },
-    }
+            if name in call.facts.get("shown", ())
+        ]
+        return "  ".join([call.operation, *words] if call.operation and words else words)
+
+    def to_json(self, call: Call, assumed: Collection[str] = ()) -> dict[str, Any]:
+        return {
+            "function": call.function,
+            "operation": call.operation,
+            "tensors": [each._asdict() for each in call.tensors],
+            "settings": {
+                name: {"least": value[0], "greatest": value[-1]}
+                if name in LENGTHS and isinstance(value, tuple)
+                else value
+                for name, value in call.settings
+            },
+        }

@@ -8,8 +8,7 @@ from cudnndiag.core.options import Syntax
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import commas
 from cudnndiag.ops.conv.conv import PASSES, Conv
-from cudnndiag.ops.conv.describe import ONLY_API, PLAIN_OPTIONS, assumed_filter, describe, transposed_output
-from cudnndiag.ops.conv.options import OPTIONS
+from cudnndiag.ops.conv.describe import ONLY_API, OPTIONS, PLAIN_OPTIONS, assumed_filter, describe, transposed_output
 
 
 def options_of(convs: Sequence[Conv]) -> dict[str, Any]:
@@ -35,11 +34,6 @@ def options_of(convs: Sequence[Conv]) -> dict[str, Any]:
     if passes != (("fwd",) if DTYPES[options.get("dtype", "f32")].integer else PASSES):
         options["pass"] = commas(passes)
     return {name: options[name] for name in OPTIONS if name in options}
-
-
-def layer_key(conv: Conv) -> Conv:
-    """What the passes of one layer have in common."""
-    return conv.but(pass_="fwd", bias=False, activation=None)
 
 
 def _compact(numbers: Shape) -> Shape | int:
@@ -88,7 +82,6 @@ SYNTAX = Syntax(
     OPTIONS,
     describe,
     options_of,
-    layer_key,
     assumption=assumed_filter,
     of_a_shape=("shape", "filter", "out-channels", "kernel", "pad", "stride", "dilation", "groups", "transposed"),
     of_any_shape=("dtype", "compute", "layout", "pass", "api"),

@@ -1,12 +1,15 @@
 """One pass of one convolution, in cuDNN's terms. Flags, suites, logs and pastes all become this."""
 
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, ClassVar
 
+from cudnndiag.core.cudnn.engine_names import algorithm_name
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.subjects import Knobs, Problem, Subject
+from cudnndiag.core.subjects import ApiTerms, Knobs, LayerPass, Problem, Subject
 from cudnndiag.core.tensor import Shape, Tensor, packed_strides
+from cudnndiag.ops.conv.names import ALGORITHM_PREFIXES
 
 PASSES = ("fwd", "dgrad", "wgrad")
 APIS = ("legacy", "graph")
@@ -15,7 +18,13 @@ PASS_NAMES = {"fwd": "forward pass", "dgrad": "data gradient", "wgrad": "filter 
 TRANSPOSED_PASS = {"fwd": "dgrad", "dgrad": "fwd", "wgrad": "wgrad"}
 RESULTS = {"fwd": "y", "dgrad": "x", "wgrad": "w"}
 OPERANDS = {"fwd": ("x", "w"), "dgrad": ("w", "y"), "wgrad": ("x", "y")}  # in the legacy calls' order
+AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 USUAL_ALIGNMENT = 16
+_LEGACY_TERMS = ApiTerms(
+    "algorithm",
+    "take the first successful result of cudnnGetConvolution*Algorithm_v7",
+    "cudnnGetConvolution*WorkspaceSize",
+)
 
 
 def output_size(size: int, kernel: int, pad: int, post_pad: int, stride: int, dilation: int) -> int:
@@ -24,7 +33,7 @@ def output_size(size: int, kernel: int, pad: int, post_pad: int, stride: int, di
 
 
 @dataclass(frozen=True)
-class Conv(Problem):
+class Conv(LayerPass):
     """Sizes are in logical order (N,C,spatial and K,C/groups,spatial). It may describe an impossible convolution."""
 
     kind: ClassVar[str] = "conv"
@@ -72,6 +81,20 @@ class Conv(Problem):
     @property
     def pinned(self) -> int | None:
         return self.algo if self.algo is not None else self.engine
+
+    @property
+    def api_terms(self) -> ApiTerms:
+        return _LEGACY_TERMS if self.api == "legacy" else super().api_terms
+
+    @property
+    def how_to_pin(self) -> str:
+        if self.algo is None:
+            return super().how_to_pin
+        return f"pass {ALGORITHM_PREFIXES[self.pass_]}{algorithm_name(self.pass_, self.algo)}"
+
+    @property
+    def batch(self) -> int:
+        return self.x[0]
 
     @property
     def layer_pass(self) -> str:
@@ -145,6 +168,24 @@ class Conv(Problem):
         return sum(self.tensor(name).bytes for name in ("xwyy" if self.activation else "xwy"))
 
     @property
+    def parameter_bytes(self) -> int:
+        return self.tensor("w").bytes
+
+    @property
+    def result_name(self) -> str:
+        return "y" if self.pass_ == "fwd" else f"d{RESULTS[self.pass_]}"
+
+    @property
+    def why_all_zeros(self) -> str:
+        if not self.alpha:
+            return "alpha is 0, so the sums do not reach the result"
+        return "the right result is nearly all zeros, as where the filter meets only padding"
+
+    @property
+    def builds_slowly(self) -> bool:
+        return self.groups > 1
+
+    @property
     def true_alignment(self) -> int:
         return min(self.offset & -self.offset or USUAL_ALIGNMENT, USUAL_ALIGNMENT)
 
@@ -157,6 +198,40 @@ class Conv(Problem):
     def pointwise_precision(self) -> str:
         """The type between the operations of the fused graph."""
         return "f32" if DTYPES[self.compute].integer else self.compute
+
+    @property
+    def layer(self) -> Hashable:
+        conv = self.lifted()
+        return conv.x, conv.w, conv.y, conv.pad, conv.stride, conv.dilation, conv.dtype
+
+    def identity(self) -> "Conv":
+        groups = self.inferred_groups if self.well_formed else 1
+        return self.unpinned().but(
+            api="both", workspace=None, alignment=None, offset=0, math="default", deterministic=False, groups=groups
+        )
+
+    def passes(self, assumed: Collection[str] = ()) -> list[Problem]:
+        return [self.but(pass_=name) for name in PASSES] if "pass_" in assumed else [self]
+
+    def includes(self, part: Subject) -> bool:
+        return isinstance(part, Fragment) and part.w is None and part.x in (self.x, self.y)
+
+    def as_in_the_program(self, marks: Collection[Hashable], layers: Sequence[Subject]) -> "Conv":
+        """A plain layer and its transposed twin do the same work, and then cuDNN's terms stay."""
+        has_bias_call = self.api == "legacy" and (self.pass_, self.y) in marks
+        conv = self.but(bias=True) if has_bias_call else self
+        convs = [each for each in layers if isinstance(each, Conv)]
+        if not convs or self.activation:
+            return conv
+        if all(len(each.x) == 3 for each in convs):
+            conv = conv.flattened()
+        return conv.but(transposed=True) if all(each.transposed for each in convs) else conv
+
+    def without_pass(self) -> "Conv":
+        return self.but(pass_="fwd", bias=False, activation=None)
+
+    def timed_part(self) -> "Conv":
+        return self if self.activation else self.but(bias=False)
 
     def resized(self, **changes: Any) -> "Conv":
         """With other sizes: y follows from the formula, and strides that belonged to the old sizes are dropped."""

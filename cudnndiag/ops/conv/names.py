@@ -9,15 +9,6 @@ ALGORITHM_PREFIXES = {
 }
 # The middle of the legacy calls' names: cudnnConvolutionForward, cudnnGetConvolutionForwardWorkspaceSize.
 LEGACY_CALLS = {"fwd": "ConvolutionForward", "dgrad": "ConvolutionBackwardData", "wgrad": "ConvolutionBackwardFilter"}
-# The graph API's descriptor for each pass, the prefix of its attributes, and their names for x, w and y.
-GRAPH_OPERATIONS = {
-    pass_: (f"OPERATION_CONVOLUTION_{descriptor}_DESCRIPTOR", f"OPERATION_CONVOLUTION_{attributes}", tensors)
-    for pass_, descriptor, attributes, tensors in (
-        ("fwd", "FORWARD", "FORWARD", ("X", "W", "Y")),
-        ("dgrad", "BACKWARD_DATA", "BWD_DATA", ("DX", "W", "DY")),
-        ("wgrad", "BACKWARD_FILTER", "BWD_FILTER", ("X", "DW", "DY")),
-    )
-}
 # Operations as cudnn-frontend names them in plan tags and errata files.
 FRONTEND_OPERATIONS = {"fwd": "ConvFwd", "dgrad": "ConvBwdData", "wgrad": "ConvBwdFilter"}
 

@@ -2,7 +2,7 @@
 
 from cudnndiag.core.subjects import Subject
 from cudnndiag.logs.reader import Arguments, Mention, PasteFormat, Reader
-from cudnndiag.logs.trace.records import Record
+from cudnndiag.logs.records import Record
 from cudnndiag.ops.conv.conv import Fragment
 from cudnndiag.ops.conv.records import pass_in, read_arguments
 
@@ -17,9 +17,9 @@ class ConvReader(Reader):
     probe_reasons = ("Descriptor(conv",)
 
     def formats(self) -> tuple[PasteFormat, ...]:
-        from cudnndiag.ops.conv.pastes import frontend, julia, no_algorithm, pytorch, tensorflow, xla
+        from cudnndiag.ops.conv.pastes import frontend, hints, julia, pytorch, tensorflow, xla
 
-        return (pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, no_algorithm.read)
+        return (pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, hints.read_no_algorithm)
 
     def arguments(self, record: Record) -> Arguments | None:
         return read_arguments(record)

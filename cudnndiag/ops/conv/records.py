@@ -1,19 +1,19 @@
 """The convolution in one record's arguments, for both APIs."""
 
 import re
+from itertools import pairwise
 from typing import Any
 
 from cudnndiag.core.cudnn.engine_names import ALGORITHMS
 from cudnndiag.core.dtypes import dtype_named
 from cudnndiag.core.tensor import Shape
-from cudnndiag.graph.graph import Graph
+from cudnndiag.graph.graph import Graph, Node
 from cudnndiag.logs.numbers import enum_name, number_in, numbers, real_in
 from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Arguments
-from cudnndiag.logs.trace.records import UNKNOWN_CALL, Record, Section
+from cudnndiag.logs.records import UNKNOWN_CALL, Record, Section
 from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import USUAL_ALIGNMENT, Conv, Fragment
-from cudnndiag.ops.conv.fusions import is_plain_fusion
 from cudnndiag.ops.conv.names import MATH_TYPES, MODES
 from cudnndiag.ops.graph.records import OPERATION, logged_graph, misaligned_in, operations_in
 
@@ -24,6 +24,7 @@ _PASS_WORDS = {
 }
 _MOST_ALIGNMENT = 256
 _FUSED_GRAPHS: dict[tuple[str, ...], str] = {("ADD", "ADD"): "identity", ("ADD", "ADD", "RELU_FWD"): "relu"}
+_NO_UPPER_CLIP = 3e38
 
 
 def pass_in(name: str) -> str | None:
@@ -221,3 +222,24 @@ def _fusion(
         return {}, _fused_with(modes)
     scales = {"alpha": real_in(merged[0].get("alpha1")), "beta": real_in(merged[0].get("alpha2"))}
     return scales | {"activation": activation, "bias": True}, None
+
+
+def is_plain_fusion(graph: Graph) -> bool:
+    """For a graph whose nodes have the right modes. They must also form a chain, on tensors of the right sizes."""
+    if len(graph.nodes) < 3 or any(first.port("Y") != second.port("X") for first, second in pairwise(graph.nodes)):
+        return False
+    convolution, add_z, add_bias, *relu = graph.nodes
+    y, z, bias = graph.at(graph.nodes[-1], "Y"), graph.at(add_z, "B"), graph.at(add_bias, "B")
+    if not (y and z and bias) or z.shape != y.shape:
+        return False
+    per_channel = bias.shape == tuple(size if axis == 1 else 1 for axis, size in enumerate(y.shape))
+    between = (graph.at(node, "Y") for node in graph.nodes[:-1])
+    scales = (convolution.setting("alpha", 1), add_bias.setting("alpha1", 1), add_bias.setting("alpha2", 1))
+    all_virtual = all(tensor and tensor.virtual for tensor in between)
+    return per_channel and all_virtual and scales == (1, 1, 1) and all(map(_is_plain_relu, relu))
+
+
+def _is_plain_relu(node: Node) -> bool:
+    upper_clip = node.setting("upperClip")
+    unclipped = not isinstance(upper_clip, float) or upper_clip > _NO_UPPER_CLIP
+    return unclipped and node.setting("lowerClip", 0) == 0 and node.setting("lowerClipSlope", 0) == 0

@@ -4,14 +4,8 @@ from typing import Any
 
 from cudnndiag.core.dtypes import default_compute
 from cudnndiag.core.tensor import Shape, Tensor
-from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.ops.conv.conv import AXIS_NAMES, Conv
 from cudnndiag.ops.interface import Size
-
-_AXES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-
-
-def elements(conv: Conv) -> int:
-    return sum(tensor.elements for tensor in conv.tensors.values())
 
 
 def _put(numbers: Shape, axis: int, value: int) -> Shape:
@@ -73,7 +67,7 @@ def sizes(conv: Conv) -> list[Size]:
         return conv.w[0] // _groups(conv)
 
     per_group = " per group" if conv.groups > 1 else ""
-    axes = list(enumerate(_AXES[len(conv.pad)]))
+    axes = list(enumerate(AXIS_NAMES[len(conv.pad)]))
     inputs = [
         Size(
             "input channels" + per_group, 1, lambda c: c.w[1], lambda c, v: _with_channels(c, _groups(c), v, outputs(c))

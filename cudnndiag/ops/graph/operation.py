@@ -1,25 +1,98 @@
 """Any graph, as the rest of cudnndiag sees it."""
 
+import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 from cudnndiag.core.cudnn.status import is_kind
-from cudnndiag.core.results.evidence import Attempt, Environment
-from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.subjects import Subject
+from cudnndiag.core.results.evidence import FAULTS, Attempt, Environment
+from cudnndiag.core.results.finding import Finding, Fix
+from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import commas, listing, plural
 from cudnndiag.graph.graph import Graph, GraphTensor
 from cudnndiag.graph.nodes import not_lowerable
-from cudnndiag.ops.graph import inputs, shapes
-from cudnndiag.ops.graph.outline import Operand, Outline
-from cudnndiag.ops.graph.records import as_misaligned
-from cudnndiag.ops.interface import RunnableOperation
-from cudnndiag.rules.attempts.pointers import misaligned_pointer
+from cudnndiag.ops.causes import misaligned_pointer
+from cudnndiag.ops.graph import inputs
+from cudnndiag.ops.graph.records import Operand, Outline, OutlinedNode, as_misaligned
+from cudnndiag.ops.interface import Operation, Predictions, Rules, Wording
 
+Shapes = dict[str, Shape]  # by port
+Mismatch = tuple[str, str]  # what is wrong, and what to do
 _MOST_NAMES = 4
 _MOST_TENSORS = 3
+
+
+def _matmul(shapes: Shapes) -> Iterator[Mismatch]:
+    a, b, c = (shapes.get(port, ()) for port in "abc")
+    if min(map(len, (a, b, c))) < 2:
+        return
+    if a[-1] != b[-2]:
+        yield (
+            f"the matrix product's A has {a[-1]:,} columns, but B has {b[-2]:,} rows",
+            "give B as many rows as A has columns, or transpose it by swapping its last two sizes and strides",
+        )
+    elif c[-2:] != (a[-2], b[-1]):
+        yield (
+            f"the matrix product gives {a[-2]:,} rows and {b[-1]:,} columns, but C has {c[-2]:,} and {c[-1]:,}",
+            f"describe C as [{commas((*c[:-2], a[-2], b[-1]))}]",
+        )
+    # Grouped-query attention multiplies batches of which one is a multiple of the other.
+    for first, second in zip(a[:-2], b[:-2], strict=False):
+        if min(first, second) > 0 and max(first, second) % min(first, second):
+            yield f"A has a batch of {first:,}, and B one of {second:,}", "make the batch sizes equal, or one of them 1"
+
+
+def _spread(small: str, large: str, shapes: Shapes) -> Iterator[Mismatch]:
+    """Each size of `small` must be that of `large`, or 1."""
+    for axis, (size, full) in enumerate(zip(shapes.get(small, ()), shapes.get(large, ()), strict=False)):
+        if size not in (1, full):
+            message = f"{small.upper()} has the size {size:,} on axis {axis}, where {large.upper()} has {full:,}"
+            yield message, f"give {small.upper()} the size {full:,} or 1 on that axis"
+
+
+def _pointwise(shapes: Shapes) -> Iterator[Mismatch]:
+    for port in "xbt":
+        yield from _spread(port, "y", shapes)
+
+
+def _reduction(shapes: Shapes) -> Iterator[Mismatch]:
+    return _spread("y", "x", shapes)
+
+
+def _reshape(shapes: Shapes) -> Iterator[Mismatch]:
+    before, after = (math.prod(shapes.get(port, (0,))) for port in "xy")
+    if before and after and before != after:
+        yield f"a reshape turns {before:,} elements into {after:,}", "give X and Y the same number of elements"
+
+
+def _ranks(shapes: Shapes) -> Iterator[Mismatch]:
+    operands = [(port.upper(), len(shape)) for port, shape in shapes.items() if port in ("a", "b", "c", "t", "x", "y")]
+    for port, rank in operands[1:]:
+        if rank != operands[0][1]:
+            yield f"{operands[0][0]} has {operands[0][1]} axes, but {port} has {rank}", "add axes of size 1"
+
+
+_RULES: dict[str, tuple[Callable[[Shapes], Iterator[Mismatch]], ...]] = {
+    "MATMUL": (_ranks, _matmul),
+    "POINTWISE": (_ranks, _pointwise),
+    "REDUCTION": (_ranks, _reduction),
+    "RESHAPE": (_reshape,),
+}
+
+
+def _of_node(node: OutlinedNode) -> Iterator[Finding]:
+    shapes = {operand.port: operand.shape for operand in node.operands}
+    sizes = ", ".join(f"{port.upper()} [{commas(shape)}]" for port, shape in shapes.items())
+    for rule in _RULES.get(node.operation, ()):
+        for message, remedy in rule(shapes):
+            yield Finding("operand-shapes", message, [f"The node {node.name} has {sizes}."], fixes=[Fix(remedy)])
+
+
+def mismatches(outline: Outline) -> list[Finding]:
+    """Only for a lone node: the nodes of a larger graph were each accepted before it was put together."""
+    return list(_of_node(outline.nodes[0]))[:1] if len(outline.nodes) == 1 else []
 
 
 def _stored(subject: Graph | Outline) -> list[GraphTensor | Operand]:
@@ -33,15 +106,8 @@ def _misaligned(graph: Graph) -> list[Finding]:
     return [misaligned_pointer(pointer) for pointer in pointers if not pointer.tolerated]
 
 
-class GraphOperation(RunnableOperation[Graph | Outline, Graph]):
+class GraphWording(Wording[Graph | Outline]):
     noun, unit, title = "graph", "graph", "Graphs"
-    checks_values = False
-
-    def identity(self, subject: Graph | Outline) -> Subject:
-        # A plan that was saved and loaded again, as XLA's are, has its nodes in another order.
-        if isinstance(subject, Outline):
-            return Outline(tuple(sorted(subject.nodes)))
-        return subject.without_arguments().but(nodes=tuple(sorted(subject.nodes, key=repr)))
 
     def outline(self, subject: Graph | Outline, assumed: Collection[str] = ()) -> str:
         names = [node.name for node in subject.nodes]
@@ -50,7 +116,9 @@ class GraphOperation(RunnableOperation[Graph | Outline, Graph]):
             kinds = Counter(node.operation.lower().replace("_", " ") for node in subject.nodes)
             nodes = f"{plural(len(names), 'node')} ({', '.join(f'{count} {kind}' for kind, count in kinds.items())})"
         tensors = list(dict.fromkeys(f"{each.dtype} [{commas(each.shape)}]" for each in _stored(subject)))
-        return "  ".join([nodes, *tensors[:_MOST_TENSORS], *["..."] * (len(tensors) > _MOST_TENSORS)])
+        if len(tensors) > _MOST_TENSORS:
+            tensors[_MOST_TENSORS:] = ["..."]
+        return "  ".join([nodes, *tensors])
 
     def to_json(self, subject: Graph | Outline, assumed: Collection[str] = ()) -> dict[str, Any]:
         return {
@@ -58,15 +126,22 @@ class GraphOperation(RunnableOperation[Graph | Outline, Graph]):
             "tensors": [{"dtype": each.dtype, "shape": each.shape} for each in _stored(subject)],
         }
 
+    def assumptions(self, subject: Graph | Outline) -> str:
+        return inputs.assumptions(subject) if isinstance(subject, Graph) else ""
+
+
+class GraphRules(Rules[Graph | Outline, Graph]):
+    def obstacles(self, problem: Graph, api: str, environment: Environment) -> list[Finding]:
+        return _misaligned(problem)
+
     def explain(self, subject: Graph | Outline, attempt: Attempt, environment: Environment) -> list[Finding]:
-        if isinstance(subject, Outline) and attempt.call == "cudnnBackendFinalize":
-            return shapes.mismatches(subject)
-        return []
+        if isinstance(subject, Graph):
+            return _misaligned(subject) if attempt.outcome in FAULTS else []
+        return mismatches(subject) if attempt.call == "cudnnBackendFinalize" else []
 
-    def assumptions(self, problem: Graph) -> str:
-        return inputs.assumptions(problem)
 
-    def answer_unasked(self, problem: Graph, api: str, environment: Environment, on_gpu: bool) -> Attempt | None:
+class GraphPredictions(Predictions[Graph]):
+    def without_asking(self, problem: Graph, api: str, environment: Environment, on_gpu: bool) -> Attempt | None:
         if not (unknown := not_lowerable(problem)):
             return None
         reason = f"cudnndiag cannot build {listing(unknown[:_MOST_NAMES])}"
@@ -81,11 +156,5 @@ class GraphOperation(RunnableOperation[Graph | Outline, Graph]):
         reason = "runtime-compiled engines do not answer without a driver"
         return replace(attempt, outcome="skipped", by="rules", status=None, reason=reason)
 
-    def obstacles(self, problem: Graph, api: str, environment: Environment) -> list[Finding]:
-        return _misaligned(problem)
 
-    def cause_of_fault(self, problem: Graph, attempt: Attempt) -> Finding | None:
-        return next(iter(_misaligned(problem)), None)
-
-
-OPERATION = GraphOperation()
+OPERATION = Operation(GraphWording(), GraphRules(), GraphPredictions())

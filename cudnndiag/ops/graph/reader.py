@@ -4,7 +4,7 @@ from cudnndiag.core.subjects import Problem
 from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.observed import Described
 from cudnndiag.logs.reader import Arguments, Reader
-from cudnndiag.logs.trace.records import Record
+from cudnndiag.logs.records import Record
 from cudnndiag.ops.graph.records import OPERATION, logged_graph, misaligned_in, outline_of
 from cudnndiag.ops.registry import readers
 

@@ -2,20 +2,48 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import ClassVar, NamedTuple
 
-from cudnndiag.graph.elements import bits_of, element_named
+from cudnndiag.core.dtypes import bits_of, logged_dtype
+from cudnndiag.core.subjects import Subject
+from cudnndiag.core.tensor import Shape
 from cudnndiag.graph.from_json import graph_in, operation_named
 from cudnndiag.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.logs.numbers import enum_name, number_in, numbers
 from cudnndiag.logs.observed import Misaligned
-from cudnndiag.logs.trace.records import Record, Section
-from cudnndiag.ops.graph.outline import Operand, Outline, OutlinedNode
+from cudnndiag.logs.records import Record, Section
 
 OPERATION = "CUDNN_BACKEND_OPERATION_"
 _TENSOR = "CUDNN_BACKEND_TENSOR_DESCRIPTOR"
 _LEAST_MODULUS, _MOST_MODULUS = 16, 256  # every allocation is aligned to the larger
 _graph_in = lru_cache(maxsize=64)(graph_in)
+
+
+class Operand(NamedTuple):
+    port: str  # "a" for aDesc
+    dtype: str
+    shape: Shape
+    on_device: bool
+
+
+class OutlinedNode(NamedTuple):
+    operation: str
+    name: str
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class Outline(Subject):
+    """What is known of a graph that has no JSON: in an old version's log, in a cut one, or where cuDNN refused it."""
+
+    kind: ClassVar[str] = "graph"
+    nodes: tuple[OutlinedNode, ...]
+    pass_: None = None
+
+    def identity(self) -> "Outline":
+        return Outline(tuple(sorted(self.nodes)))
 
 
 def operations_in(record: Record) -> list[list[Section]]:
@@ -54,7 +82,7 @@ def _operands(sections: list[Section]) -> Iterator[tuple[Operand, dict[str, str]
         if type_ == _TENSOR and (shape := numbers(fields.get("dimA"))):
             on_device = "true" not in (fields.get("isVirtual"), fields.get("isByVal"))
             yield (
-                Operand(name.removesuffix("Desc"), element_named(enum_name(fields.get("type"))), shape, on_device),
+                Operand(name.removesuffix("Desc"), logged_dtype(enum_name(fields.get("type"))), shape, on_device),
                 fields,
             )
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from cudnndiag.core.cudnn.reasons import tells
-from cudnndiag.core.cudnn.status import is_kind
+from cudnndiag.core.cudnn.status import is_kind, tells
 from cudnndiag.core.results.evidence import (
     ALGORITHM_SEARCH,
     ENGINE_SEARCH,
@@ -15,15 +14,20 @@ from cudnndiag.core.results.evidence import (
     Environment,
     Verdict,
 )
-from cudnndiag.core.results.finding import Finding, Severity
+from cudnndiag.core.results.finding import Finding, Severity, with_heuristics
 from cudnndiag.core.subjects import Problem, Subject, Unknown
 from cudnndiag.core.words import shorten, with_article
-from cudnndiag.ops.registry import operation_of, runnable
-from cudnndiag.rules.attempts import alloc, known_faults, numerics, refusals
-from cudnndiag.rules.attempts.causes import stage_of, usual_causes
-from cudnndiag.rules.attempts.engine_choice import ruled_out
-from cudnndiag.rules.fixes.candidates import single_changes
-from cudnndiag.rules.texts.statements import loader_failure
+from cudnndiag.ops.causes import (
+    from_reason,
+    loader_failure,
+    refused_descriptor,
+    self_explaining,
+    stage_of,
+    usual_causes,
+)
+from cudnndiag.ops.registry import operation_of
+from cudnndiag.rules.attempts import allocation, known_faults, numerics
+from cudnndiag.rules.offers import single_changes
 
 # A rule about the configuration can explain these statuses, and no others.
 _REFUSALS = ("BAD_PARAM", "NOT_SUPPORTED", "INVALID_VALUE", "ARCH_MISMATCH")
@@ -34,10 +38,10 @@ _OF_NO_ALGORITHM = (
 )
 
 
-def verdict_of(case: Case) -> Verdict:
+def case_verdict(case: Case) -> Verdict:
     if case.having(*FAULTS):
         return "failed"
-    if case.working and isinstance(case.subject, Problem) and runnable(case.subject).pitfalls(case.subject):
+    if case.working and isinstance(case.conv, Problem) and operation_of(case.conv).rules.pitfalls(case.conv):
         return "failed"
     if case.working:
         return "ok" if any(attempt.unchecked is None for attempt in case.working) else "undetermined"
@@ -46,10 +50,10 @@ def verdict_of(case: Case) -> Verdict:
 
 
 def diagnose(case: Case, environment: Environment) -> list[Finding]:
-    problem = case.subject
+    problem = case.conv
     if not isinstance(problem, Problem):
         return _of_a_part(case, environment)
-    faults = [_fault(problem, attempt) for attempt in case.having(*FAULTS)]
+    faults = [_fault(problem, attempt, environment) for attempt in case.having(*FAULTS)]
     if faults or case.working:
         findings = faults + _one_api_only(problem, case, environment)
         findings += [numerics.unchecked(attempt) for attempt in case.working if attempt.unchecked][:1]
@@ -57,7 +61,7 @@ def diagnose(case: Case, environment: Environment) -> list[Finding]:
         findings = _refusals(problem, case.attempts, environment)
     else:
         findings = _doubts(problem, [each for each in case.having("skipped") if each.by == "rules"], environment)
-    advice = runnable(problem).advice(case, problem, findings, environment)
+    advice = operation_of(problem).rules.advice(case, problem, findings, environment)
     advice += known_faults.matches(problem, case.attempts, environment)
     covered = {finding.code for finding in findings if finding.severity == "error"}
     if any(finding.severity == "error" for finding in advice):  # the other faults only follow from it
@@ -76,14 +80,14 @@ def _doubts(problem: Problem, skipped: list[Attempt], environment: Environment) 
     ]
     if short := [(attempt.shortage, attempt) for attempt in skipped if attempt.shortage]:
         shortage, attempt = min(short, key=lambda pair: pair[0].needed)
-        findings.append(alloc.explain(problem, attempt, shortage, environment))
+        findings.append(allocation.explain(problem, attempt, shortage, environment))
     return findings
 
 
-def _fault(problem: Problem, attempt: Attempt) -> Finding:
+def _fault(problem: Problem, attempt: Attempt, environment: Environment) -> Finding:
     unloaded = loader_failure(attempt.reason or "") if attempt.outcome != "wrong" else None
-    finding = unloaded or runnable(problem).cause_of_fault(problem, attempt)
-    return finding.citing(attempt) if finding else numerics.fault(problem, attempt)
+    causes = [unloaded] if unloaded else operation_of(problem).rules.explain(problem, attempt, environment)
+    return causes[0].citing(attempt) if causes else numerics.fault(problem, attempt)
 
 
 def _one_api_only(problem: Problem, case: Case, environment: Environment) -> list[Finding]:
@@ -91,7 +95,7 @@ def _one_api_only(problem: Problem, case: Case, environment: Environment) -> lis
     notes = []
     for api in {attempt.api for attempt in case.having("refused")} - running:
         refused = [attempt for attempt in case.attempts if attempt.api == api]
-        for finding in _refusals(problem.through(str(api)) if problem.api == "both" else problem, refused, environment):
+        for finding in _refusals(problem.through(str(api)) if len(problem.apis) > 1 else problem, refused, environment):
             other = "graph" if api == "legacy" else "legacy"
             if finding.code == "undetermined":
                 finding = replace(finding, code="one-api-only", message=f"the {api} API refuses it", details=[])
@@ -121,26 +125,27 @@ def _explain(problem: Problem, attempts: list[Attempt], environment: Environment
     """Why one API did not run it. Never empty."""
     attempt = next((each for each in attempts if each.outcome == "refused"), attempts[0])
     environment = replace(environment, cudnn_version=attempt.cudnn_version or environment.cudnn_version)
-    found = runnable(problem).obstacles(problem, attempt.api or "graph", environment)
-    short = [(shortage, each) for each in attempts if (shortage := alloc.shortage_of(problem, each))]
+    found = operation_of(problem).rules.obstacles(problem, attempt.api or "graph", environment)
+    short = [(shortage, each) for each in attempts if (shortage := allocation.shortage_of(problem, each))]
     if short and problem.well_formed:
         shortage, attempt = min(short, key=lambda pair: pair[0].needed)
-        return [alloc.explain(problem, attempt, shortage, environment).citing(attempt)]
+        return [allocation.explain(problem, attempt, shortage, environment).citing(attempt)]
     if excluded := [each for each in attempts if each.outcome == "skipped"]:
         return [ruled_out(problem, excluded)]
-    plain = refusals.self_explaining(attempt.status, attempt.reason) or alloc.workspace_reason(problem, attempt)
+    plain = self_explaining(attempt.status, attempt.reason) or allocation.workspace_reason(problem, attempt)
     if plain and not (plain.code == "unsupported-gpu" and (found or problem.pinned is not None)):
         return [plain.citing(attempt)]
     refusal = attempt.status is None or is_kind(attempt.status, *_REFUSALS)
-    if not found and (cause := runnable(problem).cause_of_refusal(problem, attempt)):
-        found = [cause]
+    found = found or operation_of(problem).rules.explain(problem, attempt, environment)
     # An index that overflows can end in any status.
     if found and (refusal or not problem.well_formed or found[0].category == "limit"):
         return [found[0].citing(attempt), *found[1:]]
     if is_kind(attempt.status, "BAD_PARAM_MISALIGNED"):
         return [Finding("misaligned-pointer", "a pointer is less aligned than its tensor declares").citing(attempt)]
-    what = "refuses" if attempt.status and refusal else "fails on"
-    what = "offers no engine for" if attempt.call == ENGINE_SEARCH else what
+    if attempt.call == ENGINE_SEARCH:
+        what = "offers no engine for"
+    else:
+        what = "refuses" if attempt.status and refusal else "fails on"
     if tells(attempt.reason):
         finding = Finding("undetermined", f"cuDNN {what} it, for the reason that it gives below")
     else:
@@ -155,23 +160,23 @@ def _of_a_part(case: Case, environment: Environment) -> list[Finding]:
     attempt = next(iter(case.having("refused", *FAULTS)), None)
     if attempt is None:
         return []
-    subject = case.subject
-    found = operation_of(subject).explain(subject, attempt, environment)
+    subject = case.conv
+    found = operation_of(subject).rules.explain(subject, attempt, environment)
     if is_kind(attempt.status, "NOT_SUPPORTED") and stage_of(attempt.call) == "tensor" and not subject.has_sizes:
-        found = found or [refusals.refused_descriptor(str(attempt.call))]
+        found = found or [refused_descriptor(str(attempt.call))]
     finding = (
-        refusals.self_explaining(attempt.status, attempt.reason)
+        self_explaining(attempt.status, attempt.reason)
         or next(iter(found), None)
-        or refusals.from_reason(attempt.reason)
+        or from_reason(attempt.reason)
         or _unexplained(subject, attempt)
     )
     return [finding.citing(attempt), *found[1:]]
 
 
 def _unexplained(subject: Subject, attempt: Attempt) -> Finding:
-    noun = with_article(operation_of(Unknown() if subject.is_blank else subject).noun)
+    noun = with_article(operation_of(Unknown() if subject.is_blank else subject).wording.noun)
     if attempt.outcome == "wrong":
-        return Finding("wrong-result", f"{with_article(operation_of(subject).noun)} gave wrong values")
+        return Finding("wrong-result", f"{with_article(operation_of(subject).wording.noun)} gave wrong values")
     if attempt.call == PYTORCH_ENGINE_SEARCH:
         return Finding("undetermined", "PyTorch found no engine, and hides why each one failed", [_OF_NO_ENGINE])
     if attempt.call == ALGORITHM_SEARCH:
@@ -186,3 +191,24 @@ def _unexplained(subject: Subject, attempt: Attempt) -> Finding:
 def findings_of(cases: Iterable[Case], environment: Environment) -> list[Finding]:
     """The findings of these cases, each pointing at its own."""
     return [replace(finding, cases=[case]) for case in cases for finding in diagnose(case, environment)]
+
+
+def pinned_refusal(problem: Problem, attempt: Attempt) -> Finding:
+    """For a pinned algorithm or engine that cuDNN refuses where it accepts another."""
+    noun = operation_of(problem).wording.noun
+    knobs = " with these knobs" if problem.knobs else ""
+    return Finding(
+        "algorithm-limits" if problem.api == "legacy" else "engine-unavailable",
+        f"{attempt.label(problem.pass_)}{knobs} does not take this {noun}, though another does",
+        ["Engine numbers differ between passes and between cuDNN versions."] if problem.api == "graph" else [],
+    )
+
+
+def ruled_out(problem: Problem, skipped: list[Attempt]) -> Finding:
+    finding = Finding(
+        "settings-exclude-all",
+        "the settings rule out everything that could run this",
+        list(dict.fromkeys(f"{attempt.label(problem.pass_)}: {attempt.reason}" for attempt in skipped))[:4],
+    )
+    finding.candidates = [with_heuristics(problem), *operation_of(problem).fixes.remedies(problem, finding)]
+    return finding

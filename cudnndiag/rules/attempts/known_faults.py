@@ -8,7 +8,7 @@ from cudnndiag.core.resources import table
 from cudnndiag.core.results.evidence import Attempt, Case, Environment, Suspect
 from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.subjects import Problem, Subject
-from cudnndiag.ops.registry import layer_named, operation_of
+from cudnndiag.ops.registry import operation_of
 
 Fault = dict[str, Any]
 
@@ -36,13 +36,13 @@ def _met(subject: Subject, attempts: list[Attempt], environment: Environment) ->
     used = [attempt for attempt in attempts if attempt.outcome != "refused" and not attempt.step]
     for fault in _applying(environment):
         if fault["operation"] == subject.kind:
-            operation = layer_named(subject.kind)
-            if concerned := [attempt for attempt in used if operation.has_known_fault(subject, fault, attempt)]:
+            rules = operation_of(subject).rules
+            if concerned := [attempt for attempt in used if rules.has_known_fault(subject, fault, attempt)]:
                 yield fault, concerned
 
 
 def suspects(case: Case, environment: Environment) -> list[Suspect]:
-    met = _met(case.subject, case.attempts, environment)
+    met = _met(case.conv, case.attempts, environment)
     return [Suspect(each, fault.get("needs_odd_values", False)) for fault, concerned in met for each in concerned]
 
 
@@ -57,7 +57,7 @@ def matches(subject: Subject, attempts: list[Attempt], environment: Environment)
             finding.severity = "note"
             finding.details.append("The values were right in this run.")
         elif not any(attempt.check or attempt.outcome == "crashed" for attempt in concerned):
-            noun = operation_of(subject).noun
+            noun = operation_of(subject).wording.noun
             finding.until_replayed = f"Only a check of its values on a GPU shows whether this {noun} is affected."
             finding.details.append(finding.until_replayed)
             # A prediction is of a layer, and a log of an execution, whose inputs may have been the odd ones.

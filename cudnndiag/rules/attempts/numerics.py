@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from cudnndiag.core.results.evidence import Attempt, Check
 from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.subjects import Problem
+from cudnndiag.core.subjects import LayerPass, Problem
 from cudnndiag.core.words import listing, plural
-from cudnndiag.ops.registry import runnable
+from cudnndiag.ops.registry import operation_of
 
 ENGINE_FAULTS = (
     "wrong-result", "unwritten-output", "nan-output", "out-of-bounds-write", "unstable-result", "execution-fault",
@@ -31,11 +31,11 @@ def kind_of(attempt: Attempt) -> str:
 
 def fault(problem: Problem, attempt: Attempt) -> Finding:
     code, check = kind_of(attempt), attempt.check
-    operation = runnable(problem)
+    operation = operation_of(problem)
     who = attempt.label(problem.pass_)
     what = operation.pass_title(problem)
     if attempt.step:
-        who, what = operation.step_calls[attempt.step], attempt.step.replace("-", " ")
+        who, what = operation.wording.step_calls[attempt.step], attempt.step.replace("-", " ")
     message = {
         "hang": f"{who} gave no answer in the {what}",
         "execution-fault": f"{who} failed while it ran the {what}",
@@ -47,7 +47,7 @@ def fault(problem: Problem, attempt: Attempt) -> Finding:
     }[code]
     if code == "wrong-result" and attempt.logged:
         message = f"the program found wrong values in the {what}"
-    details = list(_damage(problem, check)) if check else []
+    details = list(_damage(problem, check)) if check and isinstance(problem, LayerPass) else []
     if attempt.by != "cudnn" and attempt.reason:
         details.append(attempt.reason)
     if attempt.knobs:
@@ -72,7 +72,7 @@ def _who_would_use(attempt: Attempt) -> str:
     return "PyTorch blocks the heuristics' first choice, so it would use this one."
 
 
-def _damage(problem: Problem, check: Check) -> Iterator[str]:
+def _damage(problem: LayerPass, check: Check) -> Iterator[str]:
     counts = {"wrong": check.wrong, "never written": check.unwritten, "NaN or infinite": check.nan}
     if check.bad:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
@@ -88,7 +88,7 @@ def _damage(problem: Problem, check: Check) -> Iterator[str]:
             str(low) if low == high else f"{low}..{high}" for low, high in zip(*check.bounds, strict=True)
         )
         got = "not a number" if check.example.got is None else f"{check.example.got:.6g}"
-        name = runnable(problem).result_name(problem, check)
+        name = check.damaged_tensors[0] if check.damaged_tensors else problem.result_name
         example = f"{name}{list(check.example.position)} is {got}, not {check.example.expected:.6g}"
         yield f"all at indices [{ranges}]; {example}"
     for stray in check.strays:

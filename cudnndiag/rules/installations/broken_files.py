@@ -9,8 +9,7 @@ from cudnndiag.core.results.finding import Finding, Fix, Severity
 from cudnndiag.core.words import listing, shorten
 from cudnndiag.install import linker, repairs
 from cudnndiag.install.inventory import Inventory, Part
-from cudnndiag.install.parts import TENSOR_IR, TENSOR_IR_SHIPPED_FROM, version_of
-from cudnndiag.install.survey import Survey
+from cudnndiag.install.parts import TENSOR_IR, TENSOR_IR_SHIPPED_FROM, Survey, version_of
 from cudnndiag.install.wheels import CudnnRequirement, Wheel, cuda_of
 
 _NEEDS = re.compile(r"([\w.+-]+\.so[.\d]*): cannot open shared object")

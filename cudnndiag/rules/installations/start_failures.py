@@ -1,17 +1,16 @@
-"""Why a worker could not start: the driver, the library or the handle. None of it is the operation's fault."""
+"""Why nothing can be run: the driver, the library, the handle, or a GPU that this cuDNN does not serve."""
 
 from pathlib import Path
 
-from cudnndiag.core.cudnn.reasons import frames, innermost
-from cudnndiag.core.cudnn.status import version_tuple
+from cudnndiag.core.cudnn.status import frames, innermost, version_tuple
 from cudnndiag.core.protocol import StartFailure
 from cudnndiag.core.results.evidence import Environment
 from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.words import shorten
 from cudnndiag.install.locate import Interpreter
-from cudnndiag.rules.attempts import refusals
-from cudnndiag.rules.attempts.alloc import page_cache_advice
-from cudnndiag.rules.texts.statements import loader_failure
+from cudnndiag.ops import causes
+from cudnndiag.ops.causes import loader_failure
+from cudnndiag.rules.attempts.allocation import page_cache_advice
 
 RUN_DOCTOR = Fix("check the installation", "cudnndiag doctor", is_next_step=True)
 _DRIVER_HINTS = {
@@ -21,6 +20,11 @@ _DRIVER_HINTS = {
     ),
 }
 _WITHOUT_THE_GPU = "Reading logs and predicting with --target work all the same."
+# NVIDIA's support matrices: cuDNN 9 starts at sm50, and 9.10.2 is its last release for GPUs before sm75.
+OLDEST_SM = 50
+LAST_FOR_OLD_GPUS = "9.10.2"
+_OLDEST_SM_SINCE = 75
+_FIRST_CUDA = {10: (12, 8), 11: (13, 0), 12: (12, 8)}  # that can compile for each generation
 
 
 def no_cudnn(python: Interpreter, environment: Environment) -> Finding:
@@ -47,7 +51,7 @@ def failure(event: StartFailure, environment: Environment, library: Path | None)
         return finding
     finding = (
         loader_failure(f"{message}\n{event.get('output', '')}")
-        or refusals.self_explaining(event.get("status"), reason)
+        or causes.self_explaining(event.get("status"), reason)
         or _unexplained(stage, reason, library)
     )
     if finding.code == "out-of-memory":
@@ -96,3 +100,32 @@ def _driver(status: str | None, message: str, environment: Environment) -> Findi
 def _out_of_reach(message: str, fix: Fix) -> Finding:
     """The user's own programs may run well on this GPU, so this leaves the verdict open and does not fail it."""
     return Finding("undetermined", message, [_WITHOUT_THE_GPU], severity="warning", fixes=[fix])
+
+
+def is_dropped(sm: int, version: tuple[int, ...]) -> bool:
+    """Whether NVIDIA no longer supports so old a GPU."""
+    if version[:2] > version_tuple(LAST_FOR_OLD_GPUS)[:2]:
+        return sm < _OLDEST_SM_SINCE
+    return sm < OLDEST_SM and version >= (9,)
+
+
+def unserved(environment: Environment) -> Finding | None:
+    """Why a prediction for this target would mean nothing. cuDNN offers engines for any described device at all."""
+    sm, cudnn = environment.sm, environment.cudnn_version
+    if sm is None or cudnn is None:
+        return None
+    if is_dropped(sm, version_tuple(cudnn)):
+        older = Fix(f"name a cuDNN {LAST_FOR_OLD_GPUS} for CUDA 12 with --cudnn, since that runs from sm{OLDEST_SM}")
+        message = f"cuDNN {cudnn} supports sm{_OLDEST_SM_SINCE} and later, and not sm{sm}"
+        return Finding("unsupported-gpu", message, fixes=[older])
+    cuda = version_tuple(environment.cuda_version or "")
+    needed = _FIRST_CUDA.get(sm // 10)
+    if needed and cuda and cuda < needed:
+        return Finding(
+            "unsupported-gpu",
+            f"cuDNN {cudnn} was built with CUDA {environment.cuda_version}, and has no kernels for sm{sm}",
+            ["What it would answer about that GPU means nothing, so nothing is predicted."],
+            severity="warning",
+            fixes=[Fix(f"name a cuDNN for CUDA {needed[0]}.{needed[1]} or later with --cudnn")],
+        )
+    return None

@@ -12,10 +12,10 @@ from cudnndiag.core.words import shorten, size
 from cudnndiag.install import parts, repairs
 from cudnndiag.install.inventory import Inventory
 from cudnndiag.install.linker import SEARCH_VARIABLE
-from cudnndiag.install.survey import Survey
+from cudnndiag.install.parts import Survey
 from cudnndiag.install.wheels import CudnnRequirement
-from cudnndiag.rules.attempts.architecture import LAST_FOR_OLD_GPUS, OLDEST_SM, is_dropped
 from cudnndiag.rules.attempts.known_faults import faults_of
+from cudnndiag.rules.installations.start_failures import LAST_FOR_OLD_GPUS, OLDEST_SM, is_dropped
 
 _LEAST_DRIVER = {12: "525.60.13", 13: "580.65.06"}
 _LITTLE_MEMORY = 1 << 30

@@ -11,9 +11,8 @@ from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.logs.hook_notes import Hooked, Sighting, Site
 from cudnndiag.logs.observed import Described, Observed
 from cudnndiag.logs.stream import read_text
-from cudnndiag.ops.registry import operation_of
-from cudnndiag.rules.texts.attribution import as_run
-from cudnndiag.rules.texts.statements import finding_of
+from cudnndiag.ops.causes import finding_of
+from cudnndiag.ops.registry import operation_of, readers
 
 _BLIND_SPOTS = {
     "compiled": "Code from torch.compile calls no modules, so some layers have no name and no line of their own.",
@@ -42,28 +41,26 @@ class Sites:
     def of(self, subject: Subject) -> list[Site]:
         return self._by_layer.get(layer_of(subject), []) if self._by_layer else []
 
-    def in_users_terms(self, subject: Subject) -> Subject:
-        layers = [site.subjects[0] for site in self.of(subject)]
-        return operation_of(subject).in_users_terms(subject, layers) if layers else subject
-
 
 def layer_of(subject: Subject) -> Hashable:
-    layer = operation_of(subject).layer_of(subject)
-    return layer and (subject.kind, layer)
+    return (subject.kind, subject.layer) if subject.layer else None
 
 
 def passes_of(sighting: Sighting) -> list[Subject]:
     """Those of its layer that the call ran."""
     subjects = sighting.site.subjects
-    return [each for each in subjects if each.pass_ is None or operation_of(each).pass_name(each) in sighting.passes]
+    return [
+        each for each in subjects if each.pass_ is None or operation_of(each).wording.pass_name(each) in sighting.passes
+    ]
 
 
 def is_about(sighting: Sighting, subject: Subject) -> bool:
     return any((layer_of(each), each.pass_) == (layer_of(subject), subject.pass_) for each in passes_of(sighting))
 
 
-def adopt_raised(observed: Observed) -> None:
+def with_raised_sizes(as_read: Observed) -> Observed:
     """Gives a failure without sizes those of the call that raised it, which a settled program no longer logs."""
+    observed = as_read.copy() if as_read.hooked.raised else as_read
     for process, raised in observed.hooked.raised.items():
         own = [each for each in observed.failures.values() if each.from_message or each.process == process]
         problems = [each for each in passes_of(raised) if isinstance(each, Problem)]
@@ -76,7 +73,7 @@ def adopt_raised(observed: Observed) -> None:
         logged = [entry for entry in observed.entries.values() if is_about(raised, entry.described.subject)]
         if any(not +entry.executions for entry in logged):
             continue  # the log shows it being planned, and so has more to say
-        described = logged[0].described._replace(subject=as_run(logged[0])) if logged else Described(problems[0])
+        described = logged[0].described._replace(subject=logged[0].as_run()) if logged else Described(problems[0])
         for failure in own:
             if not failure.described.subject.has_sizes and not failure.searching:
                 failure.described = described
@@ -84,6 +81,7 @@ def adopt_raised(observed: Observed) -> None:
         if len(logged) > 1:
             remark = "Either gradient of this layer may be the one that failed."
             observed.entry(described).remarks[remark] = None
+    return observed
 
 
 def _is_cudnns(raised: Sighting) -> bool:
@@ -92,7 +90,7 @@ def _is_cudnns(raised: Sighting) -> bool:
 
 def _read(raised: Sighting) -> Observed:
     try:
-        return read_text(raised.facts["message"])
+        return read_text(raised.facts["message"], readers())
     except InputError:
         return Observed()
 
@@ -100,14 +98,16 @@ def _read(raised: Sighting) -> Observed:
 def place(observed: Observed, sites: Sites, cases: list[Case], findings: list[Finding]) -> None:
     """Cases get every place of their layer. A failure gets only the place, or at least the ranks, where it was."""
     for case in cases:
-        if own := sites.of(case.subject):
+        if own := sites.of(case.conv):
             case.where = list(dict.fromkeys(where for site in own for _, where in site.places))
     for finding in (each for each in findings if each.severity == "error"):
         raised = [each for each in observed.hooked.raised.values() if _caused(each, finding)]
-        if (
-            places := [where for each in raised for where in each.places]
+        places = (
+            [where for each in raised for where in each.places]
             or _in_failing_processes(observed, sites, finding)
-        ) or (places := [each for each in observed.hooked.uncaught if any(_is_at(each, own) for own in finding.where)]):
+            or [each for each in observed.hooked.uncaught if any(_is_at(each, own) for own in finding.where)]
+        )
+        if places:
             finding.where = list(dict.fromkeys(places))
 
 
@@ -118,19 +118,20 @@ def _is_at(seen: Where, printed: Where) -> bool:
 
 def _caused(raised: Sighting, finding: Finding) -> bool:
     if finding.cases:
-        return any(is_about(raised, case.subject) for case in finding.cases)
+        return any(is_about(raised, case.conv) for case in finding.cases)
     said = _read(raised)
     stated = {finding_of(statement).code for statement in said.statements}
     return finding.code in stated or (finding.category == "undetermined" and bool(said.failures))
 
 
 def _in_failing_processes(observed: Observed, sites: Sites, finding: Finding) -> list[Where]:
-    layers = {layer_of(case.subject) for case in finding.cases}
+    layers = {layer_of(case.conv) for case in finding.cases}
     failures = (each for each in observed.failures.values() if each.from_message or not each.searching)
     processes = {each.process for each in failures if layer_of(each.described.subject) in layers}
-    places = (place for case in finding.cases for site in sites.of(case.subject) for place in site.places)
+    places = (place for case in finding.cases for site in sites.of(case.conv) for place in site.places)
     return [where for process, where in places if process in processes]
 
 
 def hook_notices(hooked: Hooked) -> list[str]:
-    return [_BLIND_SPOTS[why].format(detail) for why, detail in hooked.blind.items()] + [_SETTLED] * hooked.settled
+    notices = [_BLIND_SPOTS[why].format(detail) for why, detail in hooked.blind.items()]
+    return [*notices, _SETTLED] if hooked.settled else notices

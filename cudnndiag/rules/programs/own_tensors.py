@@ -1,16 +1,20 @@
-"""Findings of `run --verify`, which compares results on the program's own tensors."""
+"""What `run --verify` found on the program's own tensors, and how much of the program that covers."""
 
+import os
+from collections import Counter
 from collections.abc import Hashable
 
 from cudnndiag.core.dtypes import dtype_named
+from cudnndiag.core.results.diagnosis import Diagnosis, OwnValuesTally
 from cudnndiag.core.results.evidence import Attempt, Case, Check
 from cudnndiag.core.results.finding import Finding, Fix, Severity
+from cudnndiag.core.results.verdict import verdict_of
 from cudnndiag.core.results.where import Where, where_text
 from cudnndiag.core.subjects import Problem
-from cudnndiag.core.words import listing, plural, with_article
+from cudnndiag.core.words import listing, plural, shell_path, with_article
 from cudnndiag.logs.hook_notes import Hooked, Sighting
 from cudnndiag.ops.registry import operation_of
-from cudnndiag.rules.fixes.next_steps import FIND_THE_NAN
+from cudnndiag.rules.offers import FIND_THE_NAN
 from cudnndiag.rules.programs.hooked_layers import is_about, layer_of
 
 _RESULTS = {
@@ -28,17 +32,21 @@ _WITH_A_SCALER = (
     "scaler = torch.amp.GradScaler()  # once, before the loop\n"
     "scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()"
 )
+_NOT_ATTACHED = (
+    "--verify checked nothing, since it sees only PyTorch programs whose Python reads PYTHONPATH. "
+    "--replay verifies the operations of any program, on inputs of its own."
+)
 
 
 def verify_cases(hooked: Hooked, cases: list[Case]) -> list[Finding]:
     """Adds what the comparisons showed to the cases, and gives the findings."""
     by_layer: dict[Hashable, list[Case]] = {}
     for case in cases:
-        by_layer.setdefault(layer_of(case.subject), []).append(case)
+        by_layer.setdefault(layer_of(case.conv), []).append(case)
 
     def cases_of(sighting: Sighting) -> list[Case]:
         twins = [case for each in sighting.site.subjects[:1] for case in by_layer.get(layer_of(each), ())]
-        return [case for case in twins if is_about(sighting, case.subject)]
+        return [case for case in twins if is_about(sighting, case.conv)]
 
     findings = []
     for sighting in hooked.bad:
@@ -65,7 +73,7 @@ def verify_cases(hooked: Hooked, cases: list[Case]) -> list[Finding]:
 
 
 def _mark_wrong(case: Case, sighting: Sighting) -> None:
-    facts, subject = sighting.facts, case.subject
+    facts, subject = sighting.facts, case.conv
     check = Check(
         facts["elements"],
         wrong=facts["wrong"],
@@ -83,13 +91,13 @@ def _layer(sighting: Sighting) -> str:
     """Its name, or else its kind."""
     modules = {place.module for place in sighting.places}
     subject = next(iter(sighting.site.subjects), None)
-    kind = "a layer" if subject is None else with_article(operation_of(subject).noun)
+    kind = "a layer" if subject is None else with_article(operation_of(subject).wording.noun)
     name = modules.pop() if len(modules) == 1 else None
     return f"module {name}" if name else kind
 
 
 def _outline(sighting: Sighting) -> list[str]:
-    return [operation_of(subject).outline(subject) for subject in sighting.site.subjects[:1]]
+    return [operation_of(subject).wording.outline(subject) for subject in sighting.site.subjects[:1]]
 
 
 def _arrival(sighting: Sighting) -> Finding:
@@ -176,3 +184,39 @@ def _unchecked(hooked: Hooked) -> list[Finding]:
         message = f"a layer was watched for NaN, but its values were not compared: {why}"
         findings.append(Finding("values-unchecked", message, severity=severity, where=sighting.places))
     return findings
+
+
+def weigh_own_values(diagnosis: Diagnosis, hooked: Hooked) -> None:
+    """`--verify` asked for comparisons, so a healthy log alone is not enough."""
+    compared = {(id(each.site), name) for each in hooked.right if each.facts["by_cudnn"] for name in each.passes}
+    for saved in hooked.saved:
+        diagnosis.notices.append(
+            "The first bad call's operands were saved. This shows it: "
+            f"python {shell_path(os.path.relpath(saved['script']))}"
+            if "script" in saved
+            else f"The tensors could not be saved: {saved['error']}"
+        )
+    if hooked.pytorch is None:
+        diagnosis.notices.append(_NOT_ATTACHED)
+    _trust_own_values(diagnosis, hooked)
+    if verdict_of(diagnosis) == "ok":
+        complete = bool(compared) and not hooked.blind.keys() & {"fault", "too-many", "lost"}
+        not_compared = Counter(each.facts["why"] for each in hooked.unchecked)
+        diagnosis.own_values = OwnValuesTally(len(compared), complete, not_compared)
+        diagnosis.basis.incomplete = not complete
+
+
+def _trust_own_values(diagnosis: Diagnosis, hooked: Hooked) -> None:
+    """A fault that gives NaN only on odd inputs did not strike a layer whose every call was watched for NaN."""
+    watched = [] if hooked.bad or "cuda-graphs" in hooked.blind else hooked.right + hooked.unchecked
+    cleared = [
+        case
+        for case in diagnosis.cases
+        if case.suspects
+        and all(each.needs_odd_values for each in case.suspects)
+        and any(is_about(each, case.conv) for each in watched)
+    ]
+    for case in cleared:
+        case.verdict, case.suspects = "ok", []
+    for finding in diagnosis.findings if cleared else ():
+        finding.settle_doubt("The program's own values gave no NaN.")

@@ -9,18 +9,18 @@ from cudnndiag.core.results.finding import Alternative, Candidate, Finding
 from cudnndiag.core.results.timing import Timing, is_really_faster, milliseconds, total
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import listing, plural, size
-from cudnndiag.ops.registry import runnable
-from cudnndiag.rules.fixes.offers import fix_from
+from cudnndiag.ops.registry import operation_of
+from cudnndiag.rules.offers import fix_from
 
 
-class Run(NamedTuple):
+class TimedEngine(NamedTuple):
     """An engine, and how long it takes."""
 
     attempt: Attempt
     timing: Timing
 
 
-class Change(NamedTuple):
+class ChangedPass(NamedTuple):
     """What an alternative does to one pass. `candidate` is None where it leaves the pass as it is."""
 
     case: Case
@@ -31,7 +31,7 @@ class Change(NamedTuple):
 
 
 def alternatives(problem: Problem, environment: Environment) -> list[Alternative]:
-    found = runnable(problem).alternatives(problem, environment)
+    found = operation_of(problem).speed.alternatives(problem, environment)
     if problem.workspace_limit is not None:
         candidate = Candidate(
             "allow more workspace",
@@ -55,23 +55,25 @@ def _in_all(saving: float, counts: int) -> list[str]:
 def slow_engine(
     case: Case,
     problem: Problem,
-    used: Run,
-    faster: Run,
+    used: TimedEngine,
+    faster: TimedEngine,
     rank: int | None,
     wrong: Sequence[Attempt],
     context: Sequence[str],
 ) -> Finding:
     """`wrong` are those that are at least about as fast, and failed their check."""
-    operation, best = runnable(problem), faster.attempt
+    operation, best = operation_of(problem), faster.attempt
     before, after = used.timing.median_ms, faster.timing.median_ms
     old, new = used.attempt.label(problem.pass_), best.label(problem.pass_)
     only_knobs = best.id == used.attempt.id
-    call = operation.pinning(problem, best)
-    call += f", with the knobs {listing(f'{name}={value}' for name, value in best.knobs)}" if best.knobs else ""
     pinned = problem.with_own_workspace().through(faster.timing.api, best.id, best.knobs)
+    call = pinned.how_to_pin
+    if best.knobs:
+        call += f", with the knobs {listing(f'{name}={value}' for name, value in best.knobs)}"
     change = f"give {new} other knobs" if only_knobs else f"use {new}"
     candidate = Candidate(f"{change}, which is {_times(before / after)} as fast", pinned, call)
-    candidate = operation.tuning(problem, candidate, used.attempt, best, rank)
+    if operation.engine_choice:
+        candidate = operation.engine_choice.tuning(problem, candidate, used.attempt, best, rank)
     saving = (before - after) * case.timing_counts
     details = _in_all(saving, case.timing_counts)
     if faster.timing.workspace > used.timing.workspace:
@@ -94,11 +96,11 @@ def slow_engine(
 
 def of_every_attempt(case: Case, context: Sequence[str]) -> list[Finding]:
     """From the times that --all takes of each engine."""
-    problem = case.subject
+    problem = case.conv
     if not isinstance(problem, Problem):
         return []
     runs = [
-        Run(each, Timing(each.time_ms, 0, problem.framework_api, each.id, each.knobs, each.workspace or 0))
+        TimedEngine(each, Timing(each.time_ms, 0, problem.framework_api, each.id, each.knobs, each.workspace or 0))
         for each in case.attempts
         if each.time_ms and each.api == problem.framework_api and not each.step and not each.blocked
     ]
@@ -126,7 +128,7 @@ def together(timed: Sequence[tuple[Case, Timing]]) -> Timing:
 
 def slow_layer(
     alternative: Alternative,
-    changes: Sequence[Change],
+    changes: Sequence[ChangedPass],
     conversion: Timing | None,
     loss_in_training: float | None,
     context: Sequence[str],
@@ -138,7 +140,7 @@ def slow_layer(
     details, gain = _in_all((before - after) * counts, counts), f"{_times(before / after)} as fast"
     if len(changes) > 1:
         passes = (
-            f"{runnable(each.problem).pass_title(each.problem)} {milliseconds(each.before.median_ms)} to "
+            f"{operation_of(each.problem).pass_title(each.problem)} {milliseconds(each.before.median_ms)} to "
             f"{milliseconds(each.after.median_ms)}"
             for each in changes
         )

@@ -1,10 +1,9 @@
-"""The doubts that a text leaves, and the summary of its report."""
+"""What a text shows on the whole, and the doubts that it leaves."""
 
-from cudnndiag.core.cudnn.reasons import tells
-from cudnndiag.core.results.evidence import counted
-from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.results.report import Report
-from cudnndiag.core.results.verdict import conclude
+from cudnndiag.core.cudnn.status import tells
+from cudnndiag.core.results.diagnosis import OfText, Reading
+from cudnndiag.core.results.evidence import Case
+from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.logs.observed import Alarm, AlarmKind, Observed
 
 # A recovered error or a rejected plan shows cuDNN at work, as an execution does.
@@ -12,49 +11,58 @@ _OF_WORK = ("recovered-error",)
 _GRAVEST_FIRST: tuple[AlarmKind, ...] = ("cudnn", "gpu-fault", "death", "exception", "error-line")
 
 
-def conclude_log(report: Report, observed: Observed, of_program: bool, ending: str | None) -> Report:
-    findings, cases = report.findings, report.cases
-    executed = [case for case in cases if case.executions]
+def shows_work(observed: Observed, cases: list[Case], findings: list[Finding], of_program: bool) -> bool:
+    if observed.latest is not None or any(case.executions for case in cases):
+        return True
     # A harmless message is ok as a paste, but says nothing of a whole program.
     harmless = observed.harmless_work or (bool(cases) and any(each.code in _OF_WORK for each in findings))
-    report.basis.gaps = list(observed.gaps)
-    report.basis.shows_work = bool(executed) or observed.latest is not None or (harmless and not of_program)
-    if errors := [finding for finding in findings if finding.severity == "error"]:
-        unknown = errors[0].code == "undetermined" and not tells(errors[0].reason)
-        report.summary = "the text shows a failure, but not its cause" if unknown else errors[0].message
-    elif ending and report.basis.shows_work:
-        report.summary = f"{ending}, but no call to cuDNN is seen to fail"
+    return harmless and not of_program
+
+
+def weighed(
+    observed: Observed, cases: list[Case], findings: list[Finding], of_program: bool, ending: str | None
+) -> tuple[OfText, Finding | None]:
+    """With the finding for a doubt that none of the others states."""
+    at_work = shows_work(observed, cases, findings, of_program)
+    if errors := errors_in(findings):
+        if errors[0].code == "undetermined" and not tells(errors[0].reason):
+            return OfText(Reading.FAILURE_WITHOUT_CAUSE), None
+        return OfText(Reading.FINDING, errors[0]), None
+    if ending and at_work:
         quoted = [observed.alarms[kind].line for kind in _GRAVEST_FIRST if kind in observed.alarms][:1]
-        findings.insert(0, Finding("program-failed", f"{ending}, and cuDNN's log does not show why", quoted, "warning"))
-    elif not ending and (alarm := _alarm(observed, findings, of_program)):
-        if alarm.kind == "cudnn":
-            report.summary = "the text shows an error that names cuDNN, in words that cudnndiag does not know"
-        else:
-            report.summary = "the text shows an error, and does not show whether cuDNN caused it"
-        findings.insert(0, Finding("unread-error", report.summary, [alarm.line], "warning"))
-    elif observed.gaps:
-        report.summary = "no failure is shown, but not all of the input could be read"
-    elif doubt := next(
-        (each for each in findings if each.category == "undetermined" and each.severity != "note"), None
-    ):
-        refusal = doubt.code == "undetermined"
-        report.summary = (
-            "cuDNN refused something, and the log does not show if it mattered" if refusal else doubt.message
-        )
-    elif any(case.verdict == "undetermined" and not case.suspects for case in cases):
-        report.summary = "cuDNN refused something, and the log does not show if it mattered"
-    elif doubts := [finding for finding in findings if finding.bars_ok]:
-        report.summary = min(doubts, key=lambda finding: finding.code == "known-fault").message
-    elif executed:
-        report.summary = f"{counted(executed)} executed, and no failure is shown (values not checked)"
-    elif observed.latest is not None:
-        report.summary = f"{counted(cases)} seen, and no failure is shown (values not checked)"
-    elif report.basis.shows_work:
-        report.summary = "this message reports no failure"
+        doubt = Finding("program-failed", f"{ending}, and cuDNN's log does not show why", quoted, "warning")
+        return OfText(Reading.PROGRAM_FAILED, ending=ending), doubt
+    if not ending and (alarm := _alarm(observed, findings, of_program)):
+        doubt = _unread_error(alarm)
+        return OfText(Reading.FINDING, doubt), doubt
+    if open_question := _open_question(observed, cases, findings):
+        return open_question, None
+    if any(case.executions for case in cases):
+        return OfText(Reading.EXECUTIONS), None
+    if at_work:
+        return OfText(Reading.CALLS if observed.latest is not None else Reading.HARMLESS_MESSAGE), None
+    return OfText(Reading.NO_WORK), _nothing_logged(observed, bool(cases), of_program)
+
+
+def _open_question(observed: Observed, cases: list[Case], findings: list[Finding]) -> OfText | None:
+    if observed.gaps:
+        return OfText(Reading.PARTLY_READ)
+    unexplained = [each for each in findings if each.category == "undetermined" and each.severity != "note"]
+    if unexplained and unexplained[0].code != "undetermined":
+        return OfText(Reading.FINDING, unexplained[0])
+    if unexplained or any(case.verdict == "undetermined" and not case.suspects for case in cases):
+        return OfText(Reading.OPEN_REFUSAL)
+    if doubts := [finding for finding in findings if finding.bars_ok]:
+        return OfText(Reading.FINDING, min(doubts, key=lambda finding: finding.code == "known-fault"))
+    return None
+
+
+def _unread_error(alarm: Alarm) -> Finding:
+    if alarm.kind == "cudnn":
+        message = "the text shows an error that names cuDNN, in words that cudnndiag does not know"
     else:
-        report.summary = "no failure is shown, but cuDNN is not seen to run anything either"
-        findings.insert(0, _nothing_logged(observed, bool(cases), of_program))
-    return conclude(report)
+        message = "the text shows an error, and does not show whether cuDNN caused it"
+    return Finding("unread-error", message, [alarm.line], "warning")
 
 
 def _alarm(observed: Observed, findings: list[Finding], of_program: bool) -> Alarm | None:

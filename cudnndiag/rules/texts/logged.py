@@ -1,42 +1,40 @@
-"""From what was read in logs and pastes to a report, by the same rules as for a live run."""
+"""From what was read in logs and pastes to a diagnosis, by the same rules as for a live run."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
 from cudnndiag.core.cudnn.status import SUCCESS
+from cudnndiag.core.results.diagnosis import Basis, Diagnosis
 from cudnndiag.core.results.evidence import Attempt, Case, Environment
 from cudnndiag.core.results.finding import Finding, merged
-from cudnndiag.core.results.report import Report
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.words import listing, plural
 from cudnndiag.logs.observed import Entry, Failure, Observed
-from cudnndiag.ops.registry import operation_of, runnable
+from cudnndiag.ops.causes import explains, with_misaligned
+from cudnndiag.ops.registry import operation_of
 from cudnndiag.rules.attempts import known_faults
 from cudnndiag.rules.attempts.diagnose import diagnose
-from cudnndiag.rules.attempts.pointers import explains, with_misaligned
-from cudnndiag.rules.fixes.offers import offer_untested
-from cudnndiag.rules.programs.hooked_layers import Sites, adopt_raised, hook_notices, place
+from cudnndiag.rules.offers import offer_untested
+from cudnndiag.rules.programs.hooked_layers import Sites, hook_notices, place, with_raised_sizes
 from cudnndiag.rules.programs.own_tensors import verify_cases
-from cudnndiag.rules.speed.changing_shapes import changing_shapes
-from cudnndiag.rules.speed.late_engine import late_engines
-from cudnndiag.rules.texts.attribution import as_run, failures_by_subject, overcome
-from cudnndiag.rules.texts.doubts import conclude_log
-from cudnndiag.rules.texts.earlier_fault import take_earlier_fault
+from cudnndiag.rules.speed.planning import changing_shapes, late_engines
+from cudnndiag.rules.texts.attribution import attributed, overcome, without_earlier_fault
+from cudnndiag.rules.texts.doubts import shows_work, weighed
 from cudnndiag.rules.texts.statements import stated
 
 _FEW_RECORDS = 50  # a paste, whose reader sees every line
 _MOST_ATTEMPTS = 200
 
 
-def report_of(
+def diagnose_text(
     observed: Observed, of_program: bool = False, ending: str | None = None, known: Iterable[Finding] = ()
-) -> Report:
+) -> Diagnosis:
     """`ending` says how a program ended, if not with 0. `known` are findings from outside the text."""
-    earlier = take_earlier_fault(observed)
-    adopt_raised(observed)
-    by_subject, sites = failures_by_subject(observed), Sites(observed.hooked)
+    observed, earlier = without_earlier_fault(observed)
+    observed, by_subject = attributed(with_raised_sizes(observed))
+    sites = Sites(observed.hooked)
     by_key: dict[Subject, Case] = {}
     findings = [*filter(None, [earlier]), *known]
     searched = 0
@@ -47,7 +45,7 @@ def report_of(
         if entry is None and not telling:
             continue
         case, own = _judged(entry, telling, failures, observed, sites)
-        if not case.subject.is_blank:
+        if not case.conv.is_blank:
             for finding in own:
                 finding.cases = [case]
             by_key[key] = case
@@ -60,7 +58,18 @@ def report_of(
     findings = merged(findings + verify_cases(observed.hooked, cases))
     for finding in findings:
         offer_untested(finding, [problem for case in finding.cases for problem in case.passes], observed.environment)
-    return conclude_log(_report(observed, cases, findings), observed, of_program, ending)
+    topic, doubt = weighed(observed, cases, findings, of_program, ending)
+    return Diagnosis(
+        topic,
+        "log",
+        replace(observed.environment, frameworks=dict(observed.environment.frameworks)),
+        cases,
+        [doubt, *findings] if doubt else findings,
+        _notices(observed),
+        basis=Basis(shows_work=shows_work(observed, cases, findings, of_program), incomplete=bool(observed.gaps)),
+        interrupted=observed.interrupted,
+        log_was_seen=observed.records < _FEW_RECORDS and not of_program,
+    )
 
 
 def _with_cuda_errors(findings: list[Finding], observed: Observed) -> list[Finding]:
@@ -106,16 +115,16 @@ def _judged(
             each.attempt.api != "graph",
         )
     )
-    described = telling[0].described if telling else entry.described if entry else failures[0].described
+    described = entry.described if entry and not telling else telling[0].described
     subject, assumed, as_logged = described
     if entry and not telling:
-        subject = as_run(entry) if isinstance(subject, Problem) else subject
+        subject = entry.as_run() if isinstance(subject, Problem) else subject
         if ran := next((each for each in reversed(+entry.executions) if each.subject == subject), None):
             assumed, as_logged = assumed if ran.assumed is None else ran.assumed, ran.as_logged
     pointers = entry.misaligned if entry else {}
     if not telling and (faulty := next((each for pointer, each in pointers.items() if not pointer.tolerated), None)):
         subject, assumed, as_logged = faulty
-    subject = sites.in_users_terms(operation_of(subject).completed_by(subject, observed.marks))
+    subject = subject.as_in_the_program(observed.marks, [site.subjects[0] for site in sites.of(subject)])
     if (
         isinstance(subject, Problem)
         and len({each.attempt.id for each in telling if each.attempt.api == subject.api}) > 1
@@ -149,21 +158,20 @@ def _judged(
 
 
 def _of_failure(case: Case, telling: list[Failure], observed: Observed) -> list[Finding]:
-    subjects = [Case(case.subject, [failure.attempt], "failed") for failure in telling[:_MOST_ATTEMPTS]]
     # Without sizes, failures of different calls have nothing to do with each other.
-    apart = not case.subject.has_sizes
-    groups = (
-        zip(subjects, ([failure] for failure in telling), strict=False) if apart else [(_first_only(case), telling)]
-    )
+    apart = not case.conv.has_sizes
+    if apart:
+        groups = [(Case(case.conv, [failure.attempt], "failed"), [failure]) for failure in telling[:_MOST_ATTEMPTS]]
+    else:
+        groups = [(_first_only(case), telling)]
     findings, certain = [], False
-    for subject, failures in groups:
-        for finding in diagnose(subject, observed.environment):
+    for part, failures in groups:
+        only_searched = all(each.searching and not each.from_message for each in failures)
+        for finding in diagnose(part, observed.environment):
             if finding.severity == "error":
                 finding.count = sum(failure.count for failure in failures)
                 finding.where = _places(failures) if apart else []
-                if all(each.searching and not each.from_message for each in failures) and _may_have_gone_on(
-                    finding, failures, observed
-                ):
+                if only_searched and _may_have_gone_on(finding, failures, observed):
                     finding.severity = "warning"
                     finding.details.insert(0, "The log does not show whether the program then found another way.")
                 certain |= finding.severity == "error"
@@ -184,9 +192,9 @@ def _may_have_gone_on(finding: Finding, failures: list[Failure], observed: Obser
 
 def _of_silence(case: Case, entry: Entry | None, environment: Environment) -> list[Finding]:
     """The rules apply also where no error was logged: early versions log none, and errors can be switched off."""
-    subject, operation = case.subject, operation_of(case.subject)
-    found = operation.unlogged_faults(subject, bool(entry and entry.confirmed), environment)
-    if found:
+    subject = case.conv
+    is_known_to_have_run = entry and entry.confirmed and isinstance(subject, Problem)
+    if not is_known_to_have_run and (found := operation_of(subject).rules.unlogged_refusals(subject, environment)):
         case.verdict, case.attempts = "failed", [replace(each, outcome="refused", by="rules") for each in case.attempts]
         case.executions = 0
         return found
@@ -202,7 +210,7 @@ def _faults_of_executions(subject: Problem, entry: Entry) -> list[Finding]:
     """Executions of one subject can differ in their strides, which only their logged forms have."""
     logged = (each.as_logged for each in +entry.executions if each.as_logged and each.as_logged.kind == subject.kind)
     executed = list(logged) or ([subject] if +entry.executions else [])
-    return merged([finding for each in executed for finding in runnable(subject).faults_of_execution(each)])
+    return merged([finding for each in executed for finding in operation_of(subject).rules.faults_of_execution(each)])
 
 
 def _notes(observed: Observed, searched: int, findings: list[Finding]) -> list[Finding]:
@@ -218,16 +226,11 @@ def _notes(observed: Observed, searched: int, findings: list[Finding]) -> list[F
     return notes
 
 
-def _report(observed: Observed, cases: list[Case], findings: list[Finding]) -> Report:
-    report = Report(
-        "undetermined", "log", "", observed.environment, cases, findings, [*observed.gaps, *observed.notices]
-    )
-    report.of_a_log, report.log_was_seen = True, observed.records < _FEW_RECORDS
-    report.interrupted = observed.interrupted
-    report.notices += hook_notices(observed.hooked)
+def _notices(observed: Observed) -> list[str]:
+    notices = [*observed.gaps, *observed.notices, *hook_notices(observed.hooked)]
     if len(observed.versions) > 1:
-        report.notices.append(f"The input comes from several versions of cuDNN: {listing(observed.versions)}.")
+        notices.append(f"The input comes from several versions of cuDNN: {listing(observed.versions)}.")
     if observed.dropped:
         mixed = plural(observed.dropped, "record")
-        report.notices.append(f"{mixed} left out, which two writers had mixed up: put %i in CUDNN_LOGDEST_DBG.")
-    return report
+        notices.append(f"{mixed} left out, which two writers had mixed up: put %i in CUDNN_LOGDEST_DBG.")
+    return notices

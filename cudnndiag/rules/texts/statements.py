@@ -1,15 +1,15 @@
 """Findings for what a text states outright: the messages of data/messages.toml, and the files that it shows loaded."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from cudnndiag.core.resources import table
-from cudnndiag.core.results.finding import Finding, Fix
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import listing
 from cudnndiag.logs.loader import loader_statement
-from cudnndiag.logs.observed import Observed, Statement, add_places
-from cudnndiag.rules.fixes.next_steps import FIND_THE_NAN
+from cudnndiag.logs.observed import Observed, add_places
+from cudnndiag.ops.causes import finding_of
+from cudnndiag.rules.offers import FIND_THE_NAN
 
 
 def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
@@ -39,25 +39,10 @@ def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
     return findings + list(_recoveries(observed)) + others + _nan_loss(observed)
 
 
-def finding_of(statement: Statement, count: int = 1) -> Finding:
-    entry, values = table("messages")[statement.name], dict(statement.values)
-    finding = Finding(entry["code"], entry["message"].format(**values), severity=entry.get("severity", "error"))
-    for detail in entry.get("details", ()):
-        with suppress(KeyError):
-            finding.details.append(detail.format(**values))
-    finding.status, finding.call = values.get("status"), values.get("call")
-    finding.count = count
-    for fix in entry.get("fixes", ()):
-        with suppress(KeyError):
-            words = {name: fix[name].format(**values) for name in ("summary", "pytorch") if name in fix}
-            finding.fixes.append(Fix(**fix | words))
-    return finding
-
-
 def _nan_loss(observed: Observed) -> list[Finding]:
     # The gradients that a scaler has dealt with were judged where they arose.
     line = observed.nan_loss or (None if observed.hooked.scaled else observed.nan_gradient)
-    if line is None:
+    if line is None or observed.hooked.bad:  # what --verify found says more
         return []
     message = "the program printed a loss or a gradient that is NaN or infinite"
     if not observed.hooked.verifying:
@@ -67,15 +52,11 @@ def _nan_loss(observed: Observed) -> list[Finding]:
     return [Finding("nan-loss", message, details, "warning", fixes=[FIND_THE_NAN])]
 
 
-def loader_failure(text: str) -> Finding | None:
-    statement = loader_statement(text)
-    return statement and finding_of(statement)
-
-
 def _recoveries(observed: Observed) -> Iterator[Finding]:
-    for missing in filter(None, map(loader_failure, observed.unloaded)):
+    for statement in filter(None, map(loader_statement, observed.unloaded)):
+        missing = finding_of(statement)
         # Some wheels lack the part that their own cuDNN looks for, and are whole.
-        is_a_part = missing.code == "missing-library" and "tensor_ir" not in missing.message
+        is_a_part = missing.code == "missing-library" and not any("tensor_ir" in value for _, value in statement.values)
         outcome = "so other engines ran, and some of those give wrong values" if is_a_part else "and may be slower"
         yield replace(
             missing, severity="warning", details=[f"cuDNN went on without it, {outcome}."], in_doubt=is_a_part

@@ -1,19 +1,24 @@
 """An earlier JSON report, against which `check` fails only on what got worse."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.files.kinds import REPORT, refuse_other_kind
+from cudnndiag.core.files.file_kinds import REPORT, refuse_other_kind
+from cudnndiag.core.kinds import LISTS, WITH_COMMANDS
+from cudnndiag.core.results.diagnosis import SCHEMA_VERSION
 from cudnndiag.core.results.evidence import FAULTS, RUNS, Case, Environment
-from cudnndiag.core.results.report import SCHEMA_VERSION
 from cudnndiag.core.results.timing import Timing
 from cudnndiag.core.subjects import Problem
-from cudnndiag.ops.command_lines import problems_in
-from cudnndiag.ops.registry import OPERATIONS, WITH_COMMANDS
+from cudnndiag.ops.command_lines import subject_key
+from cudnndiag.ops.registry import syntax_named
 from cudnndiag.rules.attempts.diagnose import diagnose
+
+# These say where a problem runs, and not what it is.
+_OF_THE_MACHINE = ("cudnn", "python", "target", "device", "timeout")
 
 
 class _Before(NamedTuple):
@@ -34,20 +39,41 @@ def _before(case: dict[str, Any], codes: frozenset[str]) -> _Before:
     return _Before(case["verdict"], faults, ran, timing if timing and timing.median_ms > 0 else None, codes, refusals)
 
 
-def _cases_in(report: dict[str, Any]) -> Iterator[tuple[Problem, _Before]]:
-    for key in (OPERATIONS[name].key for name in WITH_COMMANDS):
+def _problems_in(command: str) -> list[Problem]:
+    """What one printed command runs, in whatever order and spelling it has its flags. Raises `InputError`."""
+    _, name, *words = shlex.split(command)
+    if name not in WITH_COMMANDS:
+        raise InputError(f"cudnndiag {name} describes no operation.")
+    syntax, given = syntax_named(name), dict[str, Any]()
+    remaining = iter(words)
+    for word in remaining:
+        flag = word.removeprefix("--")
+        option = syntax.options.get(flag)
+        value = next(remaining, None) if flag in _OF_THE_MACHINE or (option and option.example) else True
+        if flag not in _OF_THE_MACHINE:
+            given[flag] = [*given.get(flag, ()), value] if option and option.repeatable else value
+    return list(syntax.describe(given))
+
+
+def _keys_of(case: dict[str, Any]) -> list[str]:
+    """The reports of releases up to 0.2.0 have no keys, so theirs are made from the commands."""
+    if "key" in case:
+        return [case["key"]]
+    return list(map(subject_key, _problems_in(case["command"]))) if case["command"] else []
+
+
+def _cases_in(report: dict[str, Any]) -> Iterator[tuple[str, _Before]]:
+    for name in (LISTS[kind] for kind in WITH_COMMANDS):
         codes: dict[int, set[str]] = {}
         for finding in report.get("findings", ()):
-            for position in finding.get(key, ()):
+            for position in finding.get(name, ()):
                 codes.setdefault(position, set()).add(finding["code"])
-        for position, case in enumerate(report.get(key, ())):
-            for problem in problems_in(case["command"]) if case["command"] else ():
-                yield problem, _before(case, frozenset(codes.get(position, ())))
+        for position, case in enumerate(report.get(name, ())):
+            for key in _keys_of(case):
+                yield key, _before(case, frozenset(codes.get(position, ())))
 
 
 class Baseline:
-    """Cases are matched by the problem that their command describes, however a release spells that command."""
-
     def __init__(self, path: str | Path) -> None:
         try:
             report = json.loads(Path(path).read_bytes())
@@ -65,7 +91,7 @@ class Baseline:
             raise InputError(f"--baseline {path} is no report from `check --format json`.") from None
 
     def _of(self, case: Case) -> _Before | None:
-        return self._before.get(problems_in(case.command)[0]) if case.command else None
+        return self._before.get(subject_key(case.conv))
 
     def timing_of(self, case: Case) -> Timing | None:
         before = self._of(case)

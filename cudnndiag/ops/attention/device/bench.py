@@ -13,10 +13,9 @@ from cudnndiag.core.results.evidence import Check
 from cudnndiag.graph.graph import GraphWithRoles
 from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import MASKS, Attention
-from cudnndiag.worker.launches import Device
+from cudnndiag.worker.device import Device
 from cudnndiag.worker.verify.arguments import ITEM, Action, Comparison, Scan, Tally, TensorArgument, fields
-from cudnndiag.worker.verify.bench import ReferenceBench, check_of
-from cudnndiag.worker.verify.buffers import Buffer, TensorMemory
+from cudnndiag.worker.verify.bench import Buffer, ReferenceBench, TensorMemory, check_of
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 _INPUTS = ("q", "k", "v", "do", "bias")

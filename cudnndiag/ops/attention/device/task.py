@@ -11,16 +11,15 @@ from cudnndiag.core.words import size
 from cudnndiag.graph.graph import GraphWithRoles
 from cudnndiag.ops.attention.attention import Attention
 from cudnndiag.ops.attention.device.bench import AttentionBench
-from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, mask_graph_of, wired
+from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, graph_of, mask_graph_of
 from cudnndiag.ops.attention.inputs import given_numbers
 from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.conversion import Relayout
+from cudnndiag.worker.device import Device, OutOfMemoryError
 from cudnndiag.worker.engines import EnginePlanner
-from cudnndiag.worker.launches import Device, OutOfMemoryError
 from cudnndiag.worker.library import RefusalError
 from cudnndiag.worker.task import Task
-from cudnndiag.worker.verify.bench import Bench
-from cudnndiag.worker.verify.buffers import Buffer, TensorMemory
+from cudnndiag.worker.verify.bench import Bench, Buffer, TensorMemory
 
 _FIRST_THAT_CLEARS_ITS_SUMS = 90600
 
@@ -32,7 +31,7 @@ class AttentionTask(Task):
         return Attention.from_message(message)
 
     def graph(self) -> GraphWithRoles:
-        return wired(self.problem, self.machine.cudnn.version)
+        return graph_of(self.problem, self.machine.cudnn.version)
 
     def bench(self, gpu: Device, cleanup: ExitStack) -> Bench:
         clears_scratch = self.machine.cudnn.version < _FIRST_THAT_CLEARS_ITS_SUMS
@@ -74,3 +73,6 @@ class AttentionTask(Task):
         except RefusalError:
             pass
         return "cuDNN has no engine that writes it"
+
+
+TASK = AttentionTask

@@ -1,16 +1,32 @@
-"""Candidate fixes, each worded for cuDNN's graph, for PyTorch and for JAX."""
+"""Changes that may mend an attention or make it faster, each worded for cuDNN's graph, for PyTorch and for JAX."""
+
+from collections.abc import Mapping
+from dataclasses import replace
 
 from cudnndiag.core.dtypes import DTYPES
-from cudnndiag.core.results.finding import Candidate
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.finding import Alternative, Candidate, Fix, with_heuristics
 from cudnndiag.core.words import commas, listing, plural
 from cudnndiag.ops.attention.attention import Attention
-from cudnndiag.rules.fixes.candidates import with_heuristics
+from cudnndiag.ops.interface import InputSizes, Speed
 
 HEAD_MULTIPLE = 8
 # A boolean mask says which keys count, and a number is added to their scores, so neither may become the other.
 _WITHIN_VISIBLE = "mask & visible if mask.dtype == torch.bool else mask.masked_fill(~visible, -torch.inf)"
 _MASK_AS_Q = "mask = mask if mask.dtype == torch.bool else mask.clamp(min=torch.finfo(q.dtype).min).to(q.dtype)"
 _SDPA = "F.scaled_dot_product_attention"
+
+WAY_OUT = Fix(
+    "keep the framework from using cuDNN's attention",
+    pytorch="torch.backends.cuda.enable_cudnn_sdp(False)\n"
+    "# sdpa_kernel(CUDNN_ATTENTION) overrides that. If your program or a library uses it, add:\n"
+    "from torch.nn.attention import SDPBackend, sdpa_kernel\n"
+    "others = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])\n"
+    "F.scaled_dot_product_attention = others(F.scaled_dot_product_attention)",
+    jax='implementation="xla"',
+    is_way_out=True,
+)
+_TILE = 64  # the engines work on whole tiles of a head
 
 
 def _needs_attn_mask(attention: Attention) -> bool:
@@ -106,7 +122,7 @@ def with_band_as_bias(attention: Attention) -> Candidate:
     """The causal mask and the window, written into the bias."""
     length, keys = attention.length, attention.kv_length
     diagonal = keys - length if attention.mask == "causal-bottom-right" else 0
-    cuts = [("tril", diagonal)] * (attention.mask != "none")
+    cuts = [] if attention.mask == "none" else [("tril", diagonal)]
     cuts += [("triu", diagonal - attention.window + 1)] if attention.window else []
     in_jax = f"jnp.ones(({length}, {keys}), bool)"
     for name, at in cuts:
@@ -242,3 +258,32 @@ def variations(attention: Attention) -> list[Candidate]:
     if attention.dtype == "f32":
         return with_16_bits(attention)
     return [each for each in candidates + with_16_bits(attention) if each.problem != attention.rebuilt()]
+
+
+class AttentionSpeed(Speed[Attention]):
+    def alternatives(self, attention: Attention, environment: Environment) -> list[Alternative]:
+        layout = with_other_layout(attention)
+        found = [Alternative("slow-layout", f"the attention is slow as {attention.layout}", layout, copies=True)]
+        for multiple in (HEAD_MULTIPLE, _TILE):
+            if attention.head_dim % multiple or attention.value_dim % multiple:
+                cause = f"the attention is slow with a head size of {attention.head_dim}"
+                found.append(Alternative("slow-size", cause, with_padded_heads(attention, multiple), copies=True))
+                break
+        if attention.deterministic and attention.pass_ == "bwd":
+            usual = replace(
+                with_other_backward(attention),
+                summary="do without determinism, so that the rounding may vary from run to run",
+                changes_layer=True,
+            )
+            found.append(Alternative("slow-deterministic", "determinism makes the attention slow", usual))
+        return found
+
+    def input_sizes(self, problem: Attention) -> InputSizes:
+        layer = (problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.dtype, problem.mask)
+        sizes = {"batch size": problem.batch, "query length": problem.length, "key length": problem.kv_length}
+        return InputSizes(layer, sizes, _against_replanning, growing="key length")
+
+
+def _against_replanning(padding: str, multiples: Mapping[str, int], tuned: bool) -> list[Fix]:
+    masking = ", and mask the padding, as a cache of fixed size does" if "key length" in multiples else ""
+    return [Fix(padding + masking), WAY_OUT]

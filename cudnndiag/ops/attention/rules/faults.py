@@ -1,14 +1,25 @@
 """What neither the frontend nor cuDNN checks, and what then goes wrong on the GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from cudnndiag.core.results.finding import Candidate, Finding, Severity
+from cudnndiag.core.dtypes import DTYPES
+from cudnndiag.core.results.finding import Candidate, Finding, Fix, Severity
+from cudnndiag.core.tensor import Tensor
 from cudnndiag.core.words import commas, plural
-from cudnndiag.ops.attention.attention import Attention
+from cudnndiag.graph.graph import Graph
+from cudnndiag.ops.attention.anatomy import anatomy_of
+from cudnndiag.ops.attention.attention import Attention, Sketch, Unverifiable
 from cudnndiag.ops.attention.rules import candidates
+from cudnndiag.ops.attention.rules.candidates import HEAD_MULTIPLE
 
 DECLARED_ALIGNMENT = 16  # what frameworks declare for every tensor
 LARGEST_BATCH = 65_535  # the backward pass puts the batch on an axis of a launch's grid
+_AXES = ("batch", "head", "sequence")
+_EFFECT = (
+    "cuDNN does not check this. It gives wrong values on sm90 and sm100, and a misaligned address on sm80 and sm89."
+)
+_BLOCK = 128  # of keys
 
 
 def impossible(attention: Attention) -> Iterator[Finding]:
@@ -74,3 +85,73 @@ def wide_type(attention: Attention, severity: Severity = "error") -> Iterator[Fi
 
 def of_a_launch(attention: Attention) -> list[Finding]:
     return [*misaligned_bias(attention), *large_batch(attention)]
+
+
+def misaligned_tensor(name: str, tensor: Tensor, offset: int = 0) -> Iterator[Finding]:
+    """Rows that do not start where the kernels expect them, `offset` bytes after an aligned address.
+
+    The source is cudnn-frontend 1.35.1: sdpa_support_surface.h and node_interface.h.
+    """
+    copy = Fix(
+        f"copy {name} to memory of its own",
+        cudnn_call=f"copy {name} to a fresh, packed allocation",
+        pytorch=f"{name} = {name}.clone(memory_format=torch.contiguous_format)",
+    )
+    multiple = DECLARED_ALIGNMENT // DTYPES[tensor.dtype].bytes
+    axes = zip(_AXES, tensor.shape, tensor.strides, strict=False)
+    if odd := [(axis, stride) for axis, size, stride in axes if size > 1 and stride % multiple]:
+        axis, stride = odd[-1]
+        message = (
+            f"{name} has a stride of {stride:,} on its {axis} axis, "
+            f"and each stride must be a multiple of {multiple} elements ({DECLARED_ALIGNMENT} bytes)"
+        )
+        yield Finding("misaligned-strides", message, [_EFFECT], fixes=[copy])
+    elif past := offset % DECLARED_ALIGNMENT:
+        declared = f"{name} is declared aligned to {DECLARED_ALIGNMENT} bytes"
+        message = f"{declared}, but its pointer is {plural(past, 'byte')} past that"
+        yield Finding("misaligned-pointer", message, [_EFFECT], fixes=[copy])
+
+
+def misaligned_strides(attention: Attention) -> Iterator[Finding]:
+    if attention.head_dim % HEAD_MULTIPLE or attention.value_dim % HEAD_MULTIPLE:
+        return  # the head size is the cause, and no copy would help
+    for role, tensor in attention.tensors.items():
+        if role not in ("bias", "stats"):
+            yield from misaligned_tensor(role, tensor)
+
+
+class _Backward(NamedTuple):
+    """What the faults depend on. Any backward pass has these, whatever other nodes its graph holds."""
+
+    queries: int
+    keys: int
+    bias_rows: int | None
+    masked: bool
+    deterministic: bool
+
+
+_CONDITIONS: dict[str, Callable[[_Backward], bool]] = {
+    "bias-of-one-query": lambda each: each.bias_rows == 1 < each.queries,
+    "half-a-block-of-keys": lambda each: (
+        not each.masked and each.keys % _BLOCK == _BLOCK // 2 and not each.deterministic
+    ),
+    "one-query": lambda each: not each.masked and each.queries == 1 and each.keys % _BLOCK == 0,
+}
+
+
+def meets_known_fault(subject: Attention | Sketch, condition: str) -> bool:
+    backward = _backward(subject) if subject.pass_ == "bwd" else None
+    return backward is not None and _CONDITIONS[condition](backward)
+
+
+def _backward(subject: Attention | Sketch) -> _Backward | None:
+    if isinstance(subject, Attention):
+        masked = subject.mask != "none" or bool(subject.window) or subject.padded
+        bias_rows = subject.bias[2] if subject.bias else None
+        return _Backward(subject.length, subject.kv_length, bias_rows, masked, subject.deterministic)
+    graph = subject.form if isinstance(subject, Unverifiable) else None
+    if not isinstance(graph, Graph) or (anatomy := anatomy_of(graph)) is None:
+        return None
+    masked = "kv_lengths" in anatomy.parts or any(node.name == "binary select" for node in graph.nodes)
+    bias_rows = anatomy.shape("bias")[2] if "bias" in anatomy.parts else None
+    return _Backward(anatomy.shape("q")[2], anatomy.shape("k")[2], bias_rows, masked, not anatomy.sums_dq)

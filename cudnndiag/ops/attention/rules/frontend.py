@@ -11,7 +11,7 @@ from cudnndiag.core.results.evidence import Environment
 from cudnndiag.core.results.finding import Candidate, Finding, Fix
 from cudnndiag.core.words import listing
 from cudnndiag.ops.attention.attention import PASS_NAMES, Attention
-from cudnndiag.ops.attention.rules import alignment, candidates
+from cudnndiag.ops.attention.rules import candidates, faults
 
 FIRST_WITH_ATTENTION = 80  # the architecture
 _WHO = "NVIDIA's frontend, which frameworks compile in, refuses this before cuDNN is called."
@@ -30,7 +30,7 @@ def refusals(attention: Attention, environment: Environment) -> list[Finding]:
         *_masks(attention),
         *_single_token(attention),
         *_last_strides(attention),
-        *alignment.of_strides(attention),
+        *faults.misaligned_strides(attention),
         *_deterministic_dropout(attention, version, generation),
         *_versions(attention, version, generation),
     ] or list(_withdrawn(version))

@@ -14,10 +14,9 @@ from cudnndiag.core.tensor import Shape, Tensor
 from cudnndiag.ops.conv import exactness
 from cudnndiag.ops.conv.conv import PASSES, RESULTS, Conv
 from cudnndiag.ops.conv.graphs import stored_tensors
-from cudnndiag.worker.launches import Device
+from cudnndiag.worker.device import Device
 from cudnndiag.worker.verify.arguments import AXES, Action, Comparison, Scan, Tally, TensorArgument, fields
-from cudnndiag.worker.verify.bench import ReferenceBench, check_of
-from cudnndiag.worker.verify.buffers import Buffer, TensorMemory
+from cudnndiag.worker.verify.bench import Buffer, ReferenceBench, TensorMemory, check_of
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 MOST_SUMS = 1 << 24  # the reference exists one chunk of at most this many int32 at a time

@@ -11,7 +11,7 @@ from cudnndiag.core.dtypes import DTYPES, encoded, scale_type_for
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.ops.conv.conv import OPERANDS, RESULTS, Conv
 from cudnndiag.ops.conv.names import LEGACY_CALLS, MATH_TYPES, MODES, algorithm_notes
-from cudnndiag.worker.constants import Activation, Format, Math, Mode, Nan, constant
+from cudnndiag.worker.constants import ACTIVATIONS, FORMATS, MATHS, SETTINGS, Type
 from cudnndiag.worker.library import Cudnn, RefusalError
 from cudnndiag.worker.plan import Offer, Plan, Pointers
 
@@ -104,14 +104,15 @@ class LegacyPlanner(_Descriptors):
         if conv.activation:
             self._of["bias"] = self._tensor(conv.bias_tensor)
             self._activation = self._create("Activation")
-            mode = Activation[conv.activation.upper()]
-            cudnn.call("cudnnSetActivationDescriptor", self._activation, mode, Nan.PROPAGATE_NAN, c_double(0))
+            mode = ACTIVATIONS[conv.activation.upper()]
+            nan = SETTINGS[Type.NAN_PROPOGATION]["PROPAGATE_NAN"]
+            cudnn.call("cudnnSetActivationDescriptor", self._activation, mode, nan, c_double(0))
         first, second = OPERANDS[conv.pass_]
         self._problem = (self._of[first], self._of[second], self._convolution, self._of[RESULTS[conv.pass_]])
 
     def _filter(self) -> c_void_p:
         conv, descriptor = self._conv, self._create("Filter")
-        layout = Format[conv.w_layout.upper()]
+        layout = FORMATS[conv.w_layout.upper()]
         self._cudnn.call(
             "cudnnSetFilterNdDescriptor", descriptor, DTYPES[conv.w_dtype].number, layout, len(conv.w), _ints(conv.w)
         )
@@ -126,11 +127,11 @@ class LegacyPlanner(_Descriptors):
             _ints(conv.pad),
             _ints(conv.stride),
             _ints(conv.dilation),
-            constant(Mode, MODES[conv.mode]),
+            SETTINGS[Type.CONVOLUTION_MODE][MODES[conv.mode]],
             DTYPES[conv.compute].number,
         )
         self._cudnn.call("cudnnSetConvolutionGroupCount", descriptor, conv.groups)
-        self._cudnn.call("cudnnSetConvolutionMathType", descriptor, constant(Math, MATH_TYPES[conv.math]))
+        self._cudnn.call("cudnnSetConvolutionMathType", descriptor, MATHS[MATH_TYPES[conv.math]])
         return descriptor
 
     def offers(self, every: bool) -> Iterator[Offer]:

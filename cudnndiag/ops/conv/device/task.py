@@ -15,7 +15,7 @@ from cudnndiag.ops.conv.device.legacy_api import BiasCalls, LegacyPlanner
 from cudnndiag.ops.conv.exactness import bias_gradient_as_conv
 from cudnndiag.ops.conv.graphs import graph_of
 from cudnndiag.worker.conversion import Relayout
-from cudnndiag.worker.launches import Device
+from cudnndiag.worker.device import Device
 from cudnndiag.worker.plan import Offer, Plan, Planner, Pointers
 from cudnndiag.worker.task import ShortageError, Step, Task
 from cudnndiag.worker.verify.bench import Bench
@@ -112,3 +112,6 @@ class _FrameworkPlanner:
             bias.add(pointers["bias"], pointers[RESULTS[self._conv.pass_]])
 
         return Plan(plan.workspace, execute)
+
+
+TASK = ConvTask

@@ -1,8 +1,12 @@
-"""Which pass of a convolution a text is about."""
+"""Which pass a text is about, and the failed search for an algorithm of Darknet, OpenCV, Paddle and others."""
 
 import re
 
-from cudnndiag.logs.reader import Mention
+from cudnndiag.core.results.evidence import ALGORITHM_SEARCH
+from cudnndiag.logs.observed import Described, Observed
+from cudnndiag.logs.pastes.common import pattern, report_failure
+from cudnndiag.logs.reader import Mention, Span
+from cudnndiag.ops.conv.conv import Fragment
 
 _REACH = 600
 _PASS_HINTS = {
@@ -11,6 +15,10 @@ _PASS_HINTS = {
     "fwd": r"Convolution(?:BiasActivation)?Forward|ConvolutionLayer<\w*>::Forward|in function 'convolve|F\.conv\dd\("
     r"|operator < (?:depthwise_)?conv\dd >|_conv_forward|/Conv[23]D\b|running Conv node|any forward convolution",
 }
+_NO_ALGORITHM = pattern(
+    r"cuDNN (?:has|is)n't found \w{1,20} algo for convolution|No valid algorithm found, probably bad params"
+    r"|(?:Failed|Unable) to find (?:any|a valid|a suitable|an?) (?:[\w-]{1,20} ){0,3}convolution algorithm[^\n]{0,200}"
+)
 
 
 def pass_near(text: str) -> str | None:
@@ -24,3 +32,11 @@ def pass_of_mention(mention: Mention) -> str | None:
     before = mention.before[-_REACH:]
     earlier = None if re.search(r"\bbackward\b", before) else pass_near(before)
     return pass_near(mention.line) or pass_near(mention.after) or earlier
+
+
+def read_no_algorithm(text: str, observed: Observed) -> list[Span]:
+    for match in _NO_ALGORITHM.finditer(text):
+        described = Described(Fragment(pass_=pass_near(match[0])))
+        reason = " ".join(match[0].split())
+        report_failure(observed, described, None, match[0], call=ALGORITHM_SEARCH, reason=reason, span=match.span())
+    return []

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 
 from cudnndiag.core.cudnn.engine_names import algorithm_name
 from cudnndiag.core.results.evidence import Attempt
-from cudnndiag.core.results.finding import Candidate, Finding
+from cudnndiag.core.results.finding import Candidate, Finding, with_heuristics
 from cudnndiag.core.words import commas
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.rules.dtype import is_true_half
-from cudnndiag.rules.fixes.candidates import with_heuristics
 
 # A limit gives what the algorithm needs where the convolution breaks it, and nothing otherwise.
 Limit = Callable[[Conv], str | None]

@@ -1,32 +1,64 @@
 """Changes that may make a convolution faster. Each is timed and verified before it is offered."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from cudnndiag.core.dtypes import DTYPES, FIRST_WITH_BF16
-from cudnndiag.core.results.evidence import Attempt, Environment
-from cudnndiag.core.results.finding import Alternative, Candidate
-from cudnndiag.core.words import size
-from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.core.results.evidence import Environment
+from cudnndiag.core.results.finding import Alternative, Candidate, Fix
+from cudnndiag.ops.conv.conv import AXIS_NAMES, Conv
 from cudnndiag.ops.conv.rules import candidates
+from cudnndiag.ops.interface import InputSizes, Speed
 
 _CHANNEL_MULTIPLE = 8
-_BENCHMARK_LIMIT = 10  # how many of the heuristics' results PyTorch times by default
-_TF32_IN_PYTORCH = "torch.backends.cudnn.allow_tf32 = True"
-_TF32_IN_JAX = 'jax.config.update("jax_default_matmul_precision", "tensorfloat32")'
+TF32_IN_PYTORCH = "torch.backends.cudnn.allow_tf32 = True"
+TF32_IN_JAX = 'jax.config.update("jax_default_matmul_precision", "tensorfloat32")'
 
 
-def alternatives(conv: Conv, environment: Environment) -> list[Alternative]:
-    has_tf32 = (environment.sm or 0) >= FIRST_WITH_BF16
-    found = [_other_layout(conv)] if len(conv.x) > 3 else []  # PyTorch has no channels-last for 1-D layers
-    if conv.inferred_groups == 1 and (conv.w[0] % _CHANNEL_MULTIPLE or conv.w[1] % _CHANNEL_MULTIPLE):
-        found.append(_more_channels(conv))
-    if conv.dtype == "f32" and conv.math == "fma" and has_tf32:
-        found.append(_tf32(conv))
-    if conv.dtype == "f32":
-        found.append(_16_bits(conv, "bf16" if has_tf32 else "f16"))
-    if conv.deterministic:
-        found.append(_undetermined_order(conv))
-    return found
+_NO_TUNING = Fix(
+    "take cuDNN's first choice for each shape, without timing the engines",
+    pytorch="torch.backends.cudnn.benchmark = False",
+)
+
+
+class ConvSpeed(Speed[Conv]):
+    def alternatives(self, conv: Conv, environment: Environment) -> list[Alternative]:
+        has_tf32 = (environment.sm or 0) >= FIRST_WITH_BF16
+        found = [_other_layout(conv)] if len(conv.x) > 3 else []  # PyTorch has no channels-last for 1-D layers
+        if conv.inferred_groups == 1 and (conv.w[0] % _CHANNEL_MULTIPLE or conv.w[1] % _CHANNEL_MULTIPLE):
+            found.append(_more_channels(conv))
+        if conv.dtype == "f32" and conv.math == "fma" and has_tf32:
+            found.append(_tf32(conv))
+        if conv.dtype == "f32":
+            found.append(_16_bits(conv, "bf16" if has_tf32 else "f16"))
+        if conv.deterministic:
+            found.append(_undetermined_order(conv))
+        return found
+
+    def input_sizes(self, conv: Conv) -> InputSizes:
+        spatial = conv.x[2:]
+        # Frameworks give cuDNN a 1-D layer as a 2-D one with a height of 1.
+        if len(spatial) == 2 and spatial[0] == conv.kernel[0] == 1:
+            spatial = spatial[1:]
+        # The padding is left out, since "same" padding changes with the size.
+        layer = (conv.x[1], conv.w, conv.stride, conv.dilation, conv.dtype)
+        sizes = {"batch size": conv.batch, **dict(zip(AXIS_NAMES[len(spatial)], spatial, strict=True))}
+        return InputSizes(layer, sizes, _against_replanning)
+
+
+def _against_replanning(padding: str, multiples: Mapping[str, int], tuned: bool) -> list[Fix]:
+    code = None
+    if "batch size" not in multiples:
+        last_first = ["length"] if "length" in multiples else ["width", "height", "depth"]
+        amounts = [
+            f"0, -x.shape[-{axis}] % {multiples[name]}" if name in multiples else "0, 0"
+            for axis, name in enumerate(last_first, 1)
+        ]
+        while amounts[-1] == "0, 0":
+            amounts.pop()
+        code = f"x = torch.nn.functional.pad(x, ({', '.join(amounts)}))"
+    pad = Fix(padding, changes_layer=True, pytorch=code)
+    return [pad, _NO_TUNING] if tuned else [pad]
 
 
 def _other_layout(conv: Conv) -> Alternative:
@@ -59,9 +91,9 @@ def _tf32(conv: Conv) -> Alternative:
         "allow TF32, which changes the results",
         conv.but(math="default"),
         "use CUDNN_DEFAULT_MATH, and accept engines with the note TENSOR_CORE",
-        _TF32_IN_PYTORCH,
+        TF32_IN_PYTORCH,
         changes_layer=True,
-        jax=_TF32_IN_JAX,
+        jax=TF32_IN_JAX,
     )
     return Alternative("slow-precision", "the layer is slow without tensor cores", candidate)
 
@@ -87,19 +119,3 @@ def _undetermined_order(conv: Conv) -> Alternative:
         jax="XLA_FLAGS=--xla_gpu_deterministic_ops=false",
     )
     return Alternative("slow-deterministic", "determinism makes the layer slow", candidate)
-
-
-def tuning(conv: Conv, candidate: Candidate, used: Attempt, faster: Attempt, rank: int | None) -> Candidate:
-    pytorch = ["torch.backends.cudnn.benchmark = True"]
-    jax = ["leave XLA's autotuning on (XLA_FLAGS=--xla_gpu_autotune_level=4, the default)"]
-    if faster.api == "graph" and (rank is None or rank >= _BENCHMARK_LIMIT):
-        pytorch.append("torch.backends.cudnn.benchmark_limit = 0")
-    if rank == 0 and (faster.workspace or 0) > (used.workspace or 0):
-        # It is the first choice already, so the program passed it over, as PyTorch does when memory is short.
-        pytorch = [f"leave {size(faster.workspace or 0)} of the GPU's memory free for the workspace"]
-    if conv.dtype == "f32" and "TENSOR_CORE" in faster.notes and "TENSOR_CORE" not in used.notes:
-        summary = f"{candidate.summary}, which computes in TF32 and so changes the results"
-        candidate = replace(candidate, summary=summary, changes_layer=True)
-        pytorch.append(_TF32_IN_PYTORCH)
-        jax.append(_TF32_IN_JAX)
-    return replace(candidate, pytorch="; ".join(pytorch), jax="; ".join(jax))

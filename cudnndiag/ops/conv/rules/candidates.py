@@ -3,11 +3,10 @@
 from typing import Any
 
 from cudnndiag.core.dtypes import DTYPES, default_compute
-from cudnndiag.core.results.finding import Candidate
+from cudnndiag.core.results.finding import Candidate, with_heuristics
 from cudnndiag.core.tensor import Shape
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import transposed_output
-from cudnndiag.rules.fixes.candidates import with_heuristics
 
 
 def layer_input(conv: Conv) -> Shape:

@@ -45,7 +45,7 @@ def _ranks(conv: Conv) -> Iterator[Finding]:
                 f"give the {role} {len(shape)} axes",
                 relayered(conv, w=conv.w[:2] + kernel),
                 f"describe all three tensors with {len(shape)} dimensions",
-                f"use Conv{'Transpose' * conv.transposed}{axes}d for this input",
+                f"use Conv{'Transpose' if conv.transposed else ''}{axes}d for this input",
                 changes_layer=True,
             )
         ],
@@ -140,6 +140,13 @@ def channel_mismatch(conv: Conv) -> Finding:
     return finding
 
 
+def _refiltered_for_its_input(transposed: Conv) -> list[Candidate]:
+    channels = transposed.y[1]
+    if channels % max(transposed.groups, 1):
+        return []
+    return [_refiltered(transposed, (channels, *transposed.w[1:]), channels)]
+
+
 def _refiltered(conv: Conv, w: Shape, channels: int) -> Candidate:
     return Candidate(
         f"give the filter {plural(channels, 'input channel')}",
@@ -172,8 +179,7 @@ def _channels(conv: Conv) -> Iterator[Finding]:
                 f"input   {list(conv.y)}   C = {conv.y[1]}",
                 f"filter  {list(conv.w)}   a transposed filter is Cin, Cout/groups, spatial: Cin = {filters}",
             ],
-            candidates=[_refiltered(conv, (conv.y[1], *conv.w[1:]), conv.y[1])] * (conv.y[1] % max(conv.groups, 1) == 0)
-            + [_refed(conv, filters)],
+            candidates=[*_refiltered_for_its_input(conv), _refed(conv, filters)],
         )
     elif groups is not None and filters % groups == 0:
         return
@@ -286,9 +292,7 @@ def _output(conv: Conv) -> Iterator[Finding]:
 def legacy_limits(conv: Conv) -> Iterator[Finding]:
     if conv.groups < 1:
         yield Finding(
-            "bad-groups",
-            f"the group count is {conv.groups}, and must be at least 1",
-            candidates=[_regrouped(conv)],
+            "bad-groups", f"the group count is {conv.groups}, and must be at least 1", candidates=[_regrouped(conv)]
         )
     if conv.pad != conv.post_pad:
         finding = Finding(

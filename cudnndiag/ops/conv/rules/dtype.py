@@ -1,9 +1,9 @@
-"""Which types cuDNN combines."""
+"""Which types cuDNN combines, and alpha and beta that it reads as another type than the caller meant."""
 
 from collections.abc import Iterator
 
 from cudnndiag.core.cudnn.status import version_tuple
-from cudnndiag.core.dtypes import DTYPES, FIRST_WITH_BF16, default_compute
+from cudnndiag.core.dtypes import DTYPES, FIRST_WITH_BF16, default_compute, scale_type_for
 from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.core.words import commas, listing
 from cudnndiag.ops.conv.conv import PASS_NAMES, RESULTS, Conv
@@ -11,6 +11,7 @@ from cudnndiag.ops.conv.names import algorithm_notes
 from cudnndiag.ops.conv.rules.candidates import relayered, with_api, with_compute, with_dtype, with_layout
 
 _COMPUTE_TYPES = {"f16": ("f32", "f16"), "bf16": ("f32",), "f32": ("f32",), "f64": ("f64",), "i8": ("i32",)}
+_C_TYPES = {"f16": "half", "f32": "float", "f64": "double"}
 
 
 def is_true_half(conv: Conv) -> bool:
@@ -139,4 +140,39 @@ def true_half(conv: Conv) -> Iterator[Finding]:
         ],
         severity="warning",
         candidates=[with_compute(conv, default_compute(conv.dtype))],
+    )
+
+
+def wrong_scale_type(conv: Conv) -> Iterator[Finding]:
+    result = conv.tensor(RESULTS[conv.pass_]).dtype
+    wanted = scale_type_for(result)
+    if conv.scale_type in (None, wanted):
+        return
+    assert conv.scale_type is not None
+    yield Finding(
+        "scale-type",
+        f"alpha and beta are passed as {_C_TYPES[conv.scale_type]}, "
+        f"but for {result} tensors cuDNN reads a {_C_TYPES[wanted]}",
+        ["cuDNN cannot tell, so it returns SUCCESS and scales by what the bytes happen to mean: 1.0 becomes about 0."],
+        candidates=[
+            Candidate(
+                f"pass alpha and beta as {_C_TYPES[wanted]}",
+                conv.but(scale_type=wanted),
+                f"{_C_TYPES[wanted]} alpha = {conv.alpha:g}, beta = {conv.beta:g};",
+            )
+        ],
+    )
+
+
+def zero_alpha(conv: Conv) -> Iterator[Finding]:
+    """For a log, which shows the value that cuDNN read and not the type in which it was passed."""
+    if conv.alpha != 0:
+        return
+    wanted = _C_TYPES[scale_type_for(conv.tensor(RESULTS[conv.pass_]).dtype)]
+    yield Finding(
+        "zero-alpha",
+        "alpha is logged as 0, so the convolution adds nothing to the result",
+        [f"A 1.0 passed in another host type than {wanted} is read as this value. cuDNN still returns SUCCESS."],
+        severity="warning" if conv.beta else "error",
+        candidates=[Candidate(f"pass alpha and beta as {wanted}", conv.but(alpha=1.0), f"{wanted} alpha = 1;")],
     )

@@ -1,26 +1,43 @@
-"""Answers by rules alone, where cuDNN cannot be asked. What the rules are not sure of is `skipped`."""
+"""What is known to stop a convolution, and the answer by rules alone where cuDNN cannot be asked."""
 
 from dataclasses import replace
 
 from cudnndiag.core.cudnn.status import version_tuple
 from cudnndiag.core.results.evidence import ENGINE_SEARCH, Attempt, Environment, Shortage
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.names import algorithm_notes
-from cudnndiag.ops.conv.rules import dtype, layout, scaling
-from cudnndiag.ops.conv.rules.obstacles import obstacles
+from cudnndiag.ops.conv.rules import algo, dims, dtype, layout
+from cudnndiag.ops.interface import Predictions
 
 
-def by_rules(conv: Conv, api: str, environment: Environment) -> Attempt:
-    attempt = Attempt(api, "predicted", conv.pinned, environment.cudnn_version, by="rules")
-    doubt = _doubt(conv, api, environment)
-    found = obstacles(conv, api, environment.sm)
-    if found and not (api == "graph" and found[0].code == "mixed-types" and dtype.may_need_runtime_engine(conv)):
-        return replace(attempt, outcome="refused", reason=found[0].message)
-    if environment.memory_total and conv.bytes > environment.memory_total:
-        return replace(attempt, outcome="refused", shortage=Shortage("tensors", conv.bytes, environment.memory_total))
-    if any(scaling.wrong_scale_type(conv)):
-        return replace(attempt, outcome="wrong")
-    return replace(attempt, outcome="skipped", reason=doubt) if doubt else attempt
+class ConvPredictions(Predictions[Conv]):
+    def by_rules(self, conv: Conv, api: str, environment: Environment) -> Attempt:
+        attempt = Attempt(api, "predicted", conv.pinned, environment.cudnn_version, by="rules")
+        doubt = _doubt(conv, api, environment)
+        found = obstacles(conv, api, environment.sm)
+        if found and not (api == "graph" and found[0].code == "mixed-types" and dtype.may_need_runtime_engine(conv)):
+            return replace(attempt, outcome="refused", reason=found[0].message)
+        if environment.memory_total and conv.bytes > environment.memory_total:
+            return replace(
+                attempt, outcome="refused", shortage=Shortage("tensors", conv.bytes, environment.memory_total)
+            )
+        if any(dtype.wrong_scale_type(conv)):
+            return replace(attempt, outcome="wrong")
+        return replace(attempt, outcome="skipped", reason=doubt) if doubt else attempt
+
+    def amended(self, conv: Conv, attempt: Attempt) -> Attempt:
+        if attempt.outcome == "predicted" and (finding := next(layout.misaligned(conv, "graph"), None)):
+            return replace(attempt, outcome="refused", by="rules", reason=finding.message)
+        unasked = "RUNTIME_PREREQUISITE_MISSING" in (attempt.status or "") or (
+            attempt.id is None
+            and attempt.call == ENGINE_SEARCH
+            and (dtype.may_need_runtime_engine(conv) or (conv.activation and not obstacles(conv, "graph", None)))
+        )
+        if attempt.outcome == "refused" and unasked:
+            reason = "only a runtime-compiled engine could run it, and those do not answer without a driver"
+            return replace(attempt, outcome="skipped", by="rules", status=None, reason=reason)
+        return attempt
 
 
 def _doubt(conv: Conv, api: str, environment: Environment) -> str | None:
@@ -42,16 +59,13 @@ def _doubt(conv: Conv, api: str, environment: Environment) -> str | None:
     return next((f"the rules do not know {subject}" for subject, applies in unusual.items() if applies), None)
 
 
-def amended(conv: Conv, attempt: Attempt) -> Attempt:
-    """cuDNN's answer for a described device, with what that kind of query cannot see."""
-    if attempt.outcome == "predicted" and (finding := next(layout.misaligned(conv, "graph"), None)):
-        return replace(attempt, outcome="refused", by="rules", reason=finding.message)
-    unasked = "RUNTIME_PREREQUISITE_MISSING" in (attempt.status or "") or (
-        attempt.id is None
-        and attempt.call == ENGINE_SEARCH
-        and (dtype.may_need_runtime_engine(conv) or (conv.activation and not obstacles(conv, "graph", None)))
-    )
-    if attempt.outcome == "refused" and unasked:
-        reason = "only a runtime-compiled engine could run it, and those do not answer without a driver"
-        return replace(attempt, outcome="skipped", by="rules", status=None, reason=reason)
-    return attempt
+def obstacles(conv: Conv, api: str, sm: int | None, version: str | None = None) -> list[Finding]:
+    """The most basic first. They explain a refusal; they never overrule cuDNN."""
+    if found := dims.impossible(conv):
+        return found
+    found = [*dtype.unsupported(conv, api, sm), *layout.bad_strides(conv), *layout.misaligned(conv, api)]
+    if api == "legacy":
+        found += [*dims.legacy_limits(conv), *layout.too_large(conv)]
+        found = found or list(layout.legacy_layouts(conv)) or list(algo.limits(conv, sm))
+        found = found or list(dtype.refused_by_old_versions(conv, version))
+    return found

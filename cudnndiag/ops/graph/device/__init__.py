@@ -1,5 +1,1 @@
 """The part that runs in the worker."""
-
-from cudnndiag.ops.graph.device.task import GraphTask
-
-TASK = GraphTask

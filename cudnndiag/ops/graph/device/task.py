@@ -6,10 +6,9 @@ from typing import Any
 
 from cudnndiag.graph.graph import Graph, GraphWithRoles
 from cudnndiag.ops.graph.inputs import steering, with_assumed_scalars
-from cudnndiag.worker.launches import Device
+from cudnndiag.worker.device import Device
 from cudnndiag.worker.task import Task
-from cudnndiag.worker.verify.bench import Bench
-from cudnndiag.worker.verify.buffers import TensorMemory
+from cudnndiag.worker.verify.bench import Bench, TensorMemory
 
 
 class SteeredBench(Bench):
@@ -35,3 +34,6 @@ class GraphTask(Task):
 
     def bench(self, gpu: Device, cleanup: ExitStack) -> Bench:
         return SteeredBench(gpu, self.problem, cleanup)
+
+
+TASK = GraphTask

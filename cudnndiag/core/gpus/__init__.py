@@ -1,1 +1,0 @@
-"""What is known of GPUs without asking one: their names, memory and descriptions."""

@@ -1,1 +1,0 @@
-"""Runs the operations of a log again."""

@@ -1,1 +1,0 @@
-"""Makes a failure as small as it can be."""

@@ -1,1 +1,0 @@
-"""From changes that might help to the fixes that a report offers."""

@@ -84,6 +84,15 @@ def test_logged_graphs_come_back_the_same(fresh, tmp_path):
     assert set(graphs) <= set(graphs_in((tmp_path / "again.log").read_text()))
 
 
+def test_no_answer_depends_on_what_was_in_cudnns_memory(h200, monkeypatch):
+    """cuDNN does not clear its descriptors, so an attribute that is left out can have any value."""
+    graphs = [graph for name in BUILT for graph in graphs_in(log_text(name))]
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.perturb=85")
+    with Session(Settings(target="h200")) as littered:
+        assert [littered.run(graph).verdict for graph in graphs] == [h200.run(graph).verdict for graph in graphs]
+        assert littered.run(graphs_in(log_text("built-conv-stats"))[0]).verdict == "ok"
+
+
 def test_graphs_built_by_hand_come_back_the_same(fresh, tmp_path):
     for graph in BY_HAND.values():
         fresh.run(graph, traced=True)

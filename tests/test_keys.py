@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from cudnndiag import Settings, attention, check, convolution, diagnose
+from cudnndiag import Settings, attention, check, convolution, diagnose, diagnose_log
 from cudnndiag.logs.stream import read_paths
 from cudnndiag.ops.command_lines import subject_key
 from cudnndiag.ops.registry import readers
@@ -64,3 +64,19 @@ def test_rules_do_not_edit_what_was_observed(tmp_path, after_a_log):
         diagnose_text(observed)
         without_survived_errors(observed, Processes("1", set(), False, ""))
         assert evidence(observed) == as_read, paste.name
+
+
+def test_a_case_without_a_pass_is_a_baseline_for_every_pass(tmp_path):
+    report = diagnose_log(DATA / "failing" / "pytorch-snippet-filter-over-2g.txt")
+    (tmp_path / "old.json").write_text(report.render("json"))
+    checked = check([report.cases[0].passes], H200, baseline=tmp_path / "old.json")
+    assert [case.in_baseline for case in checked.cases] == [True] * 3
+
+
+def test_no_two_findings_of_a_report_share_a_key():
+    statuses = ("MAPPING_ERROR", "INTERNAL_ERROR", "EXECUTION_FAILED")
+    pasted = diagnose_log(text="".join(f"RuntimeError: cuDNN error: CUDNN_STATUS_{each}\n" for each in statuses))
+    limits = diagnose(attention(shape="2,8,512,36", dropout=0.1), H200)
+    for report in (pasted, limits):
+        keys = [finding.key for finding in report.findings]
+        assert len(set(keys)) == len(keys) > 1

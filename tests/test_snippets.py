@@ -458,6 +458,7 @@ CALLS_A_FRAMEWORK = re.compile(r"\b(?:torch|jnp|jax|F)\.[a-z]")
 def test_no_line_is_without_an_example():
     package, done = ROOT / "cudnndiag", "\n".join(line for run_example in EXAMPLES for line in run_example())
     sources = [file for folder in ("rules", "ops") for file in (package / folder).rglob("*.py")]
+    sources = [file for file in sources if file.name != "repro_torch.py"]  # whole programs, which other tests run
     literals = [text for file in sources for text in literals_in_source(file)]
     literals += [text for file in package.rglob("*.toml") for text in literals_in_table(parse_toml(file.read_text()))]
     assert len(literals) > 100

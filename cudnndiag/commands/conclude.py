@@ -4,7 +4,7 @@ from cudnndiag.core.results.diagnosis import Diagnosis, NothingDone
 from cudnndiag.core.results.evidence import FAULTS
 from cudnndiag.core.results.finding import tool_fault
 from cudnndiag.core.results.verdict import verdict_of
-from cudnndiag.ops.command_lines import command_of_case, finding_key, subject_key
+from cudnndiag.ops.command_lines import case_key, command_of_case, finding_keys
 from cudnndiag.ops.registry import operation_of, part_of
 from cudnndiag.render.environment import cudnn_and_gpu
 from cudnndiag.render.report import Report
@@ -17,11 +17,11 @@ def conclude(diagnosis: Diagnosis) -> Report:
     changed = (change.case for each in diagnosis.comparisons for change in each.changes if change.case)
     for case in (*diagnosis.cases, *changed):
         wording = operation_of(case.conv).wording
-        case.key, case.command = subject_key(case.conv), command_of_case(case)
+        case.key, case.command = case_key(case), command_of_case(case)
         case.outline = wording.outline(case.conv, case.assumed)
         case.pass_name = wording.pass_name(case.conv, case.assumed)
-    for finding in diagnosis.findings:
-        finding.key = finding_key(finding)
+    for finding, key in zip(diagnosis.findings, finding_keys(diagnosis.findings), strict=True):
+        finding.key = key
     return Report(**vars(diagnosis), verdict=verdict_of(diagnosis), summary=summary_of(diagnosis))
 
 

@@ -193,6 +193,9 @@ def _settings_of(node: Node) -> dict[str, object]:
     if node.operation == "POINTWISE" and "beta" in settings:
         swish = "SWISH" in str(settings.get("pointwiseMode"))
         settings["swishBeta" if swish else "softplusBeta"] = settings.pop("beta")
+    if node.operation == "GEN_STATS":
+        # The JSON omits the only mode there is, and cuDNN reads whatever is in memory where none is set.
+        settings.setdefault("mode", "SUM_SQSUM")
     if isinstance(stride := settings.get("stride"), tuple):
         settings.setdefault("nbSpatialDims", len(stride))
     if settings.get("isDeterministic") is False:

@@ -23,7 +23,7 @@ class Arguments(NamedTuple):
     remark: str | None = None  # what the subject cannot hold
     null: str | None = None  # an argument that was a null pointer
     is_part: bool = False  # a descriptor or a node, which gets no entry of its own unless it is refused
-    mark: Hashable = None  # for a call that only adds to another; see `Operation.completed_by`
+    mark: Hashable = None  # for a call that only adds to another; see `Subject.as_in_the_program`
     misaligned: tuple[Misaligned, ...] = ()
 
 

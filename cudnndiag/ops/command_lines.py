@@ -3,15 +3,18 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cudnndiag.core.kinds import WITH_COMMANDS
 from cudnndiag.core.results.evidence import Case
 from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.subjects import LayerPass, Problem, Subject
+from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.core.words import commas
 from cudnndiag.ops.registry import syntax_named
+
+KEY_JOINER = "+"
 
 
 def layers_of(problems: Iterable[Problem]) -> list[list[Problem]]:
@@ -57,10 +60,22 @@ def _key(name: str, meaning: object) -> str:
 
 def subject_key(subject: Subject) -> str:
     """For a layer, only options that are not at their default count, so that stored baselines keep matching."""
-    return _key(subject.kind, options_of([subject]) if isinstance(subject, LayerPass) else repr(subject.identity()))
+    if subject.kind in WITH_COMMANDS and isinstance(subject, Problem):
+        return _key(subject.kind, options_of([subject]))
+    return _key(subject.kind, repr(subject.identity()))
 
 
-def finding_key(finding: Finding) -> str:
+def case_key(case: Case) -> str:
+    """A case whose text named no pass stands for every pass, and has the keys of all."""
+    return KEY_JOINER.join(map(subject_key, case.passes)) or subject_key(case.conv)
+
+
+def finding_keys(findings: Iterable[Finding]) -> Iterator[str]:
     """Without what differs from run to run: engines, counts, sizes of memory, and how far a case was shrunk."""
-    subjects = sorted({subject_key(case.conv.identity()) for case in finding.cases if not case.minimized})
-    return _key(finding.code, subjects or re.sub(r"[\d,.]+", "", finding.message))
+    seen: Counter[str] = Counter()
+    for finding in findings:
+        subjects = sorted({subject_key(case.conv.identity()) for case in finding.cases if not case.minimized})
+        about = subjects or (re.sub(r"[\d,.]+", "", finding.message), finding.status, finding.call)
+        key = _key(finding.code, about)
+        seen[key] += 1
+        yield key if seen[key] == 1 else f"{key}-{seen[key]}"

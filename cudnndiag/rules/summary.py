@@ -33,7 +33,7 @@ _OF_NOTHING = {
     NothingDone.TOOL_FAULT: "nothing was established",
 }
 _READINGS = {
-    Reading.FAILURE_WITHOUT_CAUSE: "the _of_text shows a failure, but not its cause",
+    Reading.FAILURE_WITHOUT_CAUSE: "the text shows a failure, but not its cause",
     Reading.PROGRAM_FAILED: "{ending}, but no call to cuDNN is seen to fail",
     Reading.PARTLY_READ: "no failure is shown, but not all of the input could be read",
     Reading.OPEN_REFUSAL: "cuDNN refused something, and the log does not show if it mattered",
@@ -162,7 +162,7 @@ def _own_values(tally: OwnValuesTally) -> Iterator[str]:
 
 
 def _overruling(diagnosis: Diagnosis) -> str | None:
-    """A doubt or a broken _of_installation matters more than that every case ran."""
+    """A doubt or a broken installation matters more than that every case ran."""
     if any(case.verdict == "failed" for case in diagnosis.cases):
         return None
     grave = (each for each in diagnosis.findings if each.bars_ok or (each.category, each.severity) == ("env", "error"))
@@ -237,7 +237,7 @@ def _of_installation(diagnosis: Diagnosis, topic: OfInstallation) -> str:
         return errors[0].message + (f", and {plural(len(errors) - 1, 'more error')}" if errors[1:] else "")
     if verdict_of(diagnosis) == "ok":
         outcome = "gave the right values" if diagnosis.evidence == "executed" else "are predicted to run"
-        return f"the _of_installation is whole, and both APIs {outcome}"
+        return f"the installation is whole, and both APIs {outcome}"
     if any(finding.code == "tool-fault" for finding in diagnosis.findings):
         return "no fault was found, but a check crashed"
     return f"no fault was found, but {'not all could be checked' if diagnosis.cases else 'nothing was executed'}"

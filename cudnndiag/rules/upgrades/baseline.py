@@ -13,7 +13,7 @@ from cudnndiag.core.results.diagnosis import SCHEMA_VERSION
 from cudnndiag.core.results.evidence import FAULTS, RUNS, Case, Environment
 from cudnndiag.core.results.timing import Timing
 from cudnndiag.core.subjects import Problem
-from cudnndiag.ops.command_lines import subject_key
+from cudnndiag.ops.command_lines import KEY_JOINER, subject_key
 from cudnndiag.ops.registry import syntax_named
 from cudnndiag.rules.attempts.diagnose import diagnose
 
@@ -58,7 +58,7 @@ def _problems_in(command: str) -> list[Problem]:
 def _keys_of(case: dict[str, Any]) -> list[str]:
     """The reports of releases up to 0.2.0 have no keys, so theirs are made from the commands."""
     if "key" in case:
-        return [case["key"]]
+        return str(case["key"]).split(KEY_JOINER)
     return list(map(subject_key, _problems_in(case["command"]))) if case["command"] else []
 
 

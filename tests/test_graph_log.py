@@ -11,7 +11,7 @@ from cudnndiag.graph.graph import Graph
 from cudnndiag.logs.observed import Described, Observed
 from cudnndiag.logs.trace.log_reader import LogReader
 from cudnndiag.ops.graph.operation import mismatches
-from cudnndiag.ops.graph.records import Operand, Outline, OutlinedNode
+from cudnndiag.ops.graph.reader import Outline, OutlinedNode, OutlinedTensor
 from cudnndiag.ops.registry import readers
 from cudnndiag.render.as_json import to_dict
 from tests.support import DATA, codes, validated, without_driver
@@ -106,7 +106,7 @@ def test_nor_is_any_other_refused_descriptor():
     ],
 )
 def test_sizes_that_do_not_fit(operation, shapes, says):
-    operands = tuple(Operand(port, "f16", shape, True) for port, shape in shapes.items())
+    operands = tuple(OutlinedTensor(port, "f16", shape, True) for port, shape in shapes.items())
     found = mismatches(Outline((OutlinedNode(operation, operation.lower(), operands),)))
     assert [says in finding.message for finding in found] == [True] if says else not found
 

@@ -253,8 +253,8 @@ def test_a_fault_in_the_hook_costs_only_the_names(tmp_path):
     program = written(
         tmp_path,
         """
-        import _cudnndiag_hook.places
-        _cudnndiag_hook.places.Places.here = None
+        import _cudnndiag_hook.call_sites
+        _cudnndiag_hook.call_sites.PlaceFinder.here = None
         open("result", "w").write(str(F.conv1d(torch.ones(1, 1, 3), torch.ones(1, 1, 3)).item()))
         """,
     )

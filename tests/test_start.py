@@ -7,7 +7,7 @@ import pytest
 
 from cudnndiag import Settings, diagnose
 from cudnndiag.live import session
-from cudnndiag.live.workers import early_start
+from cudnndiag.live.workers import child
 from tests.support import ENVIRONMENT, codes, convs_of, has_driver, run
 from tests.support.installations import Installation
 from tests.test_doctor import DAMAGE
@@ -69,10 +69,10 @@ def test_a_worker_that_was_not_needed_is_ended(watch, tmp_path, arguments):
 
 
 def test_the_early_worker_serves_only_the_first_gpu():
-    with early_start.head_start():
+    with child.head_start():
         session.Session(Settings(device=1)).worker.close()
         session.Session(Settings(target="h200")).worker.close()
-        unclaimed = early_start.claim()
+        unclaimed = child.claim_early_child()
         assert unclaimed
         unclaimed.kill()
 
@@ -129,7 +129,7 @@ def test_a_crash_after_loading_ahead_is_not_forgiven(watch, tmp_path):
 
 def test_a_command_leaves_no_zombie(watch):
     workers = watch()
-    with early_start.head_start():
+    with child.head_start():
         diagnose(convs_of("--shape 2,8,9,9"))
     (pid,) = workers()
     assert not Path("/proc", pid).exists()

@@ -38,7 +38,7 @@ def _head_start(words: list[str]) -> AbstractContextManager[None]:
     """Guesses from the bare words, since importing what parses them is the time to be saved."""
     if not words or words[0] not in _GPU_COMMANDS or any(word.startswith(_NOT_THE_FIRST_GPU) for word in words):
         return nullcontext()
-    from cudnndiag.live.workers.early_start import head_start
+    from cudnndiag.live.workers.child import head_start
 
     return head_start()
 

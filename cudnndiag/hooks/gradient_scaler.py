@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
-from .call_sites import Call
+from .call_sites import HookedCall
 from .notes import Notes
 
 _SCALER = re.compile(r"(?i)(?:Grad|Loss)_?Scale")
@@ -33,13 +33,13 @@ class ScalerWatcher:
         self._first: dict[str, object] = {}  # the layer at which such a step was first seen
         self.stalled = False
 
-    def handles(self, call: Call) -> bool:
+    def handles(self, call: HookedCall) -> bool:
         """Whether a scaler will skip the step in which this call overflows."""
         if call.operator.backward and not self._scalers:
             self._search()
         return call.operator.backward and bool(self._scalers)
 
-    def observe(self, call: Call, finite: bool) -> None:
+    def observe(self, call: HookedCall, finite: bool) -> None:
         if not call.operator.backward:
             # Checkpointing runs forward passes within a backward pass.
             if self._in_backward and self._torch._C._current_graph_task_id() < 0:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .call_sites import Call, Sites
+from .call_sites import CallSites, HookedCall, Place, PlaceFinder
 from .log_level import LogLevel
 from .notes import Notes
 from .operators import (
@@ -28,7 +28,6 @@ from .operators import (
     Arguments,
     Operator,
 )
-from .places import Place, Places
 
 _MOST_KEYS = 100_000
 _MOST_RAISED = 20
@@ -52,8 +51,8 @@ class Hook:
 
     def __init__(self, torch: Any, notes: Notes, settings: dict[str, Any]) -> None:
         self._torch, self._notes, self._level = torch, notes, LogLevel()
-        self._places = Places(torch)
-        self._sites = Sites(notes)
+        self._places = PlaceFinder(torch)
+        self._sites = CallSites(notes)
         self._keys: dict[str, set[Hashable]] = {}
         self._learning, self._on_gpu, self._saw_backward = True, False, False
         self._within: set[int] = set()  # the threads that are inside a watched operator
@@ -107,7 +106,7 @@ class Hook:
         always, with_gradients = self._verifier is not None, self._torch.is_grad_enabled
         within, this_thread = self._within, threading.get_ident
 
-        def describe(arguments: tuple[Any, ...], keywords: Arguments) -> Call:
+        def describe(arguments: tuple[Any, ...], keywords: Arguments) -> HookedCall:
             named = {each.name: each.default_value for each in overload._schema.arguments}
             named.update(zip(named, arguments), **keywords)
             if "self" in named:
@@ -149,7 +148,7 @@ class Hook:
         _hide_from_dynamo(self._torch, kernel)
         return kernel
 
-    def _learn(self, call: Call, keys: set[Hashable], key: Hashable, on_gpu: bool) -> None:
+    def _learn(self, call: HookedCall, keys: set[Hashable], key: Hashable, on_gpu: bool) -> None:
         self._on_gpu |= on_gpu
         if not call.operator.backward:
             self._forward_threads.add(threading.get_ident())
@@ -169,7 +168,7 @@ class Hook:
         if is_quiet and not call.operator.backward and call.operator is not BATCH_NORM:
             self._switch(False, call)
 
-    def _switch(self, learning: bool, call: Call) -> None:
+    def _switch(self, learning: bool, call: HookedCall) -> None:
         if learning == self._learning:
             return
         self._learning = learning
@@ -193,7 +192,7 @@ class Hook:
             if not needed.get(operator) and (library := self._while_learning.pop(operator, None)):
                 library._destroy()
 
-    def _note_raised(self, call: Call, error: Exception) -> None:
+    def _note_raised(self, call: HookedCall, error: Exception) -> None:
         """The first few, and after those ever fewer, since a program may catch an error in every step."""
         self._raised += 1
         self._quiet = 0

@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     step: Any = 0.0  # the size of a number on the way to each element that has the result's type
 
 
-class Comparison:
+class ValueComparison:
     """Of one result, over all its pieces."""
 
     def __init__(self, result: str, dtype: str, limit: float) -> None:
@@ -46,13 +46,13 @@ class Comparison:
         return bool(self.not_finite) and (self.largest > self.limit or not self.unexplained)
 
 
-def compare(torch: Any, pieces: Iterator[Piece]) -> list[Comparison]:
-    results: dict[str, Comparison] = {}
+def compare(torch: Any, pieces: Iterator[Piece]) -> list[ValueComparison]:
+    results: dict[str, ValueComparison] = {}
     for name, got, true, noise, step in pieces:
         if not true.numel():
             continue
         kind = torch.finfo(got.dtype)
-        result = results.setdefault(name, Comparison(name, str(got.dtype), kind.max))
+        result = results.setdefault(name, ValueComparison(name, str(got.dtype), kind.max))
         finite, peak = got.isfinite(), true.abs().max().item()
         allowed = _SHARES.get(result.dtype, _USUAL_SHARE) * peak + noise + 4 * kind.tiny * kind.eps
         if result.dtype != "torch.float16":

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import references
-from .call_sites import Call
+from .call_sites import HookedCall
 
 _ALIGNMENT = 256  # bytes
 _SHOW = """
@@ -57,7 +57,7 @@ def _layout(tensor: Any) -> tuple[list[int], list[int], int]:
     return list(tensor.shape), list(tensor.stride()), tensor.data_ptr() % _ALIGNMENT // tensor.element_size()
 
 
-def save_call(torch: Any, call: Call, folder: str) -> str:
+def save_call(torch: Any, call: HookedCall, folder: str) -> str:
     """Gives the script's path. No file that is there already is touched."""
     os.makedirs(folder, exist_ok=True)
     stem = os.path.join(folder, f"{call.operator.family}-{os.getpid()}")

@@ -7,11 +7,10 @@ from collections import Counter
 from typing import Any
 
 from . import references
-from .call_sites import Call
+from .call_sites import HookedCall, Place
 from .gradient_scaler import ScalerWatcher
 from .notes import Notes
-from .places import Place
-from .references import Comparison
+from .references import ValueComparison
 from .saved_tensors import save_call
 
 _FULL_CHECKS = 3
@@ -25,7 +24,7 @@ _INPUTS = {
 }  # fmt: skip
 
 
-def _kind_of_fault(comparison: Comparison) -> str:
+def _kind_of_fault(comparison: ValueComparison) -> str:
     if comparison.overflows:
         return "overflow"
     return "nan" if comparison.not_finite else "wrong"
@@ -40,7 +39,7 @@ class Verifier:
         self._last_finite: Place | None = None
         self.scaler = ScalerWatcher(torch, notes)
 
-    def inspect(self, call: Call, results: Any) -> None:
+    def inspect(self, call: HookedCall, results: Any) -> None:
         outputs = self._outputs(call, results)
         operands = (call.arguments.get(name) for name in ("input", "weight", "query", "key", "grad_output"))
         if not outputs or any(each is not None and not each.numel() for each in operands):
@@ -65,7 +64,7 @@ class Verifier:
                     self._tries[key] += 1
                 self._judge(call, results, key, finite)
 
-    def _outputs(self, call: Call, results: Any) -> list[Any]:
+    def _outputs(self, call: HookedCall, results: Any) -> list[Any]:
         if call.operator.family is None:
             return []
         each = results if isinstance(results, (tuple, list)) else [results]
@@ -80,7 +79,7 @@ class Verifier:
         lowest, highest = self._torch.stack((tensor.amin(), tensor.amax())).tolist()
         return highest < math.inf and (may_be_masked or lowest > -math.inf)
 
-    def _spoiled_input(self, call: Call) -> str | None:
+    def _spoiled_input(self, call: HookedCall) -> str | None:
         names = dict(_INPUTS)
         if call.arguments.get("training") is False:
             names.update(running_mean="running mean", running_var="running variance")
@@ -90,7 +89,7 @@ class Verifier:
                 return words
         return None
 
-    def _note_spoiled_input(self, call: Call, what: str) -> None:
+    def _note_spoiled_input(self, call: HookedCall, what: str) -> None:
         if self._watching and not self.scaler.handles(call):
             self._watching = False
             self._notes.write(
@@ -98,7 +97,7 @@ class Verifier:
             )
             self._save(call)
 
-    def _judge(self, call: Call, results: Any, key: tuple[str, str], finite: bool) -> None:
+    def _judge(self, call: HookedCall, results: Any, key: tuple[str, str], finite: bool) -> None:
         dropped = bool(call.arguments.get("dropout_p"))
         if dropped:
             self._checks[key] = _FULL_CHECKS
@@ -130,7 +129,7 @@ class Verifier:
         elif comparisons and self._tries[key] == _MOST_TRIES and not self._checks[key]:
             self._notes.once("unchecked", site=call.site, results=tuple(call.wanted), why="zeros")
 
-    def _compare(self, call: Call, results: Any) -> list[Comparison] | None:
+    def _compare(self, call: HookedCall, results: Any) -> list[ValueComparison] | None:
         reference = getattr(references, str(call.operator.family))
         for most in _PIECES:
             try:
@@ -140,7 +139,7 @@ class Verifier:
         self._notes.once("unchecked", site=call.site, results=tuple(call.wanted), why="failed", detail=reason)
         return None
 
-    def _by_cudnn(self, call: Call) -> bool:
+    def _by_cudnn(self, call: HookedCall) -> bool:
         """PyTorch has kernels of its own for the CPU, and for some depthwise layers."""
         a = call.arguments
         if "convolution" not in call.operator.name or "cudnn" in call.operator.name:
@@ -148,7 +147,7 @@ class Verifier:
         settings = [a[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
         return "Cudnn" in str(self._torch._C._select_conv_backend(a["input"], a["weight"], None, *settings))
 
-    def _report(self, call: Call, kind: str, comparison: Comparison | None) -> None:
+    def _report(self, call: HookedCall, kind: str, comparison: ValueComparison | None) -> None:
         self._watching = self._watching and kind == "wrong"
         numbers = vars(comparison) if comparison else {}
         self._notes.write(
@@ -162,7 +161,7 @@ class Verifier:
         )
         self._save(call)
 
-    def _save(self, call: Call) -> None:
+    def _save(self, call: HookedCall) -> None:
         folder, self._save_in = self._save_in, None
         if folder:
             try:

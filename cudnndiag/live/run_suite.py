@@ -141,7 +141,7 @@ def run_suite(
     for finding in findings:
         if finding.severity != "note" and not finding.fixes:
             offer_untested(finding, [], session.environment, session.settings.words())
-    diagnosis = diagnosis_in(session, _tally(cases, interrupted), cases, findings)
+    diagnosis = diagnosis_in(session, _tally(cases), cases, findings)
     diagnosis.interrupted, diagnosis.every_attempt = interrupted, every
     if not possible and not session.failure:
         diagnosis.notices = [
@@ -151,12 +151,11 @@ def run_suite(
     return diagnosis
 
 
-def _tally(cases: list[Case], interrupted: bool) -> OfSuite:
+def _tally(cases: list[Case]) -> OfSuite:
     return OfSuite(
         as_expected=sum(bool(case.as_expected) for case in cases),
         not_as_expected=sum(counts_as(case) == "failed" for case in cases),
         in_baseline=sum(case.in_baseline for case in cases),
         undetermined=sum(case.as_expected is None and bool(case.attempts) for case in cases),
         not_run=sum(not case.attempts for case in cases),
-        interrupted=interrupted,
     )

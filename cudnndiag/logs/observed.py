@@ -10,9 +10,9 @@ from cudnndiag.core.resources import table
 from cudnndiag.core.results.evidence import Attempt, Environment
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Knobs, Problem, Subject, Unknown
+from cudnndiag.logs.engine_searches import Planning
 from cudnndiag.logs.hook_notes import Hooked
 from cudnndiag.logs.input.limits import MOST_FAILURES, MOST_OPERATIONS
-from cudnndiag.logs.planning import Planning
 
 _MOST_GAPS = 20
 _MOST_PLACES = 64  # of one failure or message

@@ -10,7 +10,7 @@ from cudnndiag.core.results.diagnosis import SCHEMA_VERSION, Conclusion
 from cudnndiag.core.results.evidence import Attempt, Case, Check
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.ops.registry import operation_of
-from cudnndiag.render import comparison
+from cudnndiag.render import version_changes
 from cudnndiag.render.safe import keeping_case_names, safe, safe_command
 
 
@@ -30,7 +30,7 @@ def to_dict(report: Conclusion) -> dict[str, Any]:
         "notices": report.notices,
         "command": report.command,
         "interrupted": report.interrupted,
-        "comparisons": list(map(comparison.to_json, report.comparisons)),
+        "comparisons": list(map(version_changes.to_json, report.comparisons)),
         "environment": asdict(report.environment),
         "other_environments": [asdict(environment) for environment in report.other_environments],
         **{name: [_case(case) for case in cases] for name, cases in lists.items()},

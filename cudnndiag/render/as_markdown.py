@@ -21,11 +21,11 @@ from cudnndiag.render.cases import (
     section_rows,
     shown_layers,
 )
-from cudnndiag.render.comparison import described
 from cudnndiag.render.environment import environment_rows, loaded_files
 from cudnndiag.render.finding_text import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
 from cudnndiag.render.safe import keeping_case_names, safe, safe_command, safe_line
 from cudnndiag.render.time_chart import chart
+from cudnndiag.render.version_changes import described
 
 MOST_CHARACTERS = 59_000  # GitHub takes 65,536 in one comment
 _MOST_LAYERS = 40

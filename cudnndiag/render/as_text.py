@@ -19,12 +19,12 @@ from cudnndiag.render.cases import (
     section_rows,
     shown_layers,
 )
-from cudnndiag.render.comparison import change_lines
 from cudnndiag.render.environment import environments_in_brief, environments_in_full
 from cudnndiag.render.finding_text import ABOUT_THE_LOG, INTERRUPTED, command_line
 from cudnndiag.render.lines import STYLES, Line, height, plain, table
 from cudnndiag.render.safe import keeping_case_names
 from cudnndiag.render.time_chart import chart_lines
+from cudnndiag.render.version_changes import change_lines
 
 _FIRST_SCREEN = 15  # lines, which hold the cause, the place and the best fix
 _MOST_FINDINGS = 20

@@ -219,7 +219,7 @@ def _of_suite(diagnosis: Diagnosis, topic: OfSuite) -> str:
     }
     tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
     total = counted(diagnosis.cases) + ("" if diagnosis.evidence == "executed" else ", by prediction")
-    return _overruling(diagnosis) or f"{'interrupted; ' if topic.interrupted else ''}of {total}: {tally}"
+    return _overruling(diagnosis) or f"{'interrupted; ' if diagnosis.interrupted else ''}of {total}: {tally}"
 
 
 def _of_hunt(diagnosis: Diagnosis, topic: OfHunt) -> str:

@@ -27,7 +27,7 @@ class Change(NamedTuple):
 
 
 @dataclass
-class Comparison:
+class VersionComparison:
     before: str
     after: str
     changes: list[Change] = field(default_factory=list)
@@ -58,7 +58,6 @@ class OfSuite(NamedTuple):
     in_baseline: int
     undetermined: int
     not_run: int
-    interrupted: bool
 
 
 class OfHunt(NamedTuple):
@@ -168,7 +167,7 @@ class Diagnosis:
     command: str | None = None  # reproduces this report
     other_environments: list[Environment] = field(default_factory=list)
     sections: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # further tables, by title
-    comparisons: list[Comparison] = field(default_factory=list)  # of each further cuDNN with the first
+    comparisons: list[VersionComparison] = field(default_factory=list)  # of each further cuDNN with the first
     basis: Basis = field(default_factory=Basis)
     interrupted: bool = False
 

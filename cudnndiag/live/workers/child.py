@@ -1,4 +1,4 @@
-"""One worker process: started, spoken to, and always cleaned up."""
+"""One worker process: started, spoken to, and always cleaned up. The first may start before the command is parsed."""
 
 import json
 import os
@@ -7,17 +7,20 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
+from cudnndiag.core.errors import InputError
 from cudnndiag.core.protocol import Event
-from cudnndiag.live.workers.scratch import unusable
+from cudnndiag.live.workers.scratch import scratch_folder, unusable
 
 _BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _MOST_OUTPUT = 4000
 _EXIT_SECONDS = 30
+EARLY_DEVICE = 0  # the GPU on which a worker begins its context before the command is parsed
+_unclaimed: list["Child"] = []
 
 
 def logging_variables(destination: Path, per_process: bool = False) -> dict[str, str]:
@@ -124,3 +127,23 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+@contextmanager
+def head_start() -> Iterator[None]:
+    with ExitStack() as cleanup:
+        # An error happens again when the command starts its worker, and is reported then.
+        with suppress(OSError, InputError):
+            child = Child(cleanup.enter_context(scratch_folder()), "early", "serve", EARLY_DEVICE)
+            cleanup.callback(child.kill)
+            cleanup.callback(_unclaimed.clear)
+            _unclaimed.append(child)
+        yield
+
+
+def claim_early_child() -> Child | None:
+    """The caller ends it. Its files stay until the head start's block ends."""
+    try:
+        return _unclaimed.pop()
+    except IndexError:
+        return None

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from cudnndiag.core.protocol import Event, Measured, RawOutcome, Run, Start
-from cudnndiag.live.workers import early_start
-from cudnndiag.live.workers.child import Child
+from cudnndiag.live.workers.child import EARLY_DEVICE, Child, claim_early_child
 from cudnndiag.live.workers.scratch import scratch_folder
 from cudnndiag.logs.trace.tracebacks import failure_in
 
@@ -43,7 +42,7 @@ class Worker:
         if self._stopped:
             raise StoppedError
         device = None if self._settings["target_named"] else self._settings["device"]
-        claimed = early_start.claim() if device == early_start.DEVICE else None
+        claimed = claim_early_child() if device == EARLY_DEVICE else None
         self._child = claimed or Child(self._folder, f"worker{len(self._traces)}", "serve", device)
         self._ready = None
         self._traces.append(self._child.trace)

@@ -1,9 +1,13 @@
 """What the readers of pasted text share."""
 
+import json
 import re
+from itertools import pairwise
+from typing import Any
 
 from cudnndiag.core.cudnn.engine_names import knob_name
 from cudnndiag.core.cudnn.status import PREFIX, STATUS_NAMES, SUCCESS, is_kind, status_name
+from cudnndiag.core.errors import InputError
 from cudnndiag.core.results.evidence import Attempt, Outcome
 from cudnndiag.core.results.where import with_short_paths
 from cudnndiag.core.subjects import Knobs
@@ -18,6 +22,7 @@ _STATUS = re.compile(
     r"|(?:(?i:cudnn) status:? |CUDNN error\(|CUDNN failure |CUDNNError\(code |CUDNN_STATUS_SUCCESS \()(\d{1,4})\b"
     r"(?!\)?[:,]? CUDNN_STATUS_(?!SUCCESS)| vs\. 0\) +CUDNN)"
 )
+GRAPH_START = re.compile(r'\{\s{0,80}"context"\s{0,80}:')
 
 
 def pattern(text: str, flags: int = 0) -> re.Pattern[str]:
@@ -102,3 +107,20 @@ def report_harmless(
     observed.harmless_work |= described is not None
     if described and not described.subject.is_blank:
         observed.entry(described)
+
+
+def frontend_graphs(text: str) -> dict[int, dict[str, Any]]:
+    """By where each starts. One that is cut off or damaged is empty."""
+    starts = [match.start() for match in GRAPH_START.finditer(text)]
+    return {start: _decoded(text[start:end]) for start, end in pairwise([*starts, len(text)])}
+
+
+def _decoded(text: str) -> dict[str, Any]:
+    try:
+        # A wrap or a copy from a terminal may have broken its lines anywhere.
+        graph, _ = json.JSONDecoder().raw_decode(text.replace("\n", ""))
+    except ValueError:
+        return {}
+    except RecursionError:
+        raise InputError("the input has JSON that is nested more than Python's parser can follow.") from None
+    return dict(graph)

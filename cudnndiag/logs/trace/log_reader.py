@@ -13,8 +13,8 @@ from cudnndiag.core.cudnn.status import SUCCESS, commonest, innermost, is_kind, 
 from cudnndiag.core.results.evidence import ENGINE_SEARCH, Attempt, Outcome
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import shorten
+from cudnndiag.logs.engine_searches import Search, builds_plan, follow
 from cudnndiag.logs.observed import Described, Entry, Failure, Observed, Recovery
-from cudnndiag.logs.planning import Search, builds_plan, follow
 from cudnndiag.logs.reader import Arguments, Reader, subject_of_call
 from cudnndiag.logs.records import HEADER, UNKNOWN_CALL, Record, logged_status, record_at
 from cudnndiag.logs.trace import tracebacks

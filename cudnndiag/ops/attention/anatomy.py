@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cudnndiag.core.tensor import Shape
-from cudnndiag.graph.builder import swapped
-from cudnndiag.graph.graph import Graph, GraphTensor, Node
+from cudnndiag.graph.graph import Graph, GraphTensor, Node, swapped
 
 RESULT_PORTS = ("Y", "matC", "O", "stats", "dQDesc", "dKDesc", "dVDesc")
 SINGLE_NODES = {

@@ -4,8 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 
-from cudnndiag.graph.builder import GraphBuilder, swapped
-from cudnndiag.graph.graph import GraphWithRoles
+from cudnndiag.graph.graph import GraphBuilder, GraphWithRoles, swapped
 from cudnndiag.ops.attention.attention import Attention
 
 MOST_MASK_BYTES = 4 << 30  # of dropout's mask, which is stored only to verify

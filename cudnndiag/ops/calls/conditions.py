@@ -30,7 +30,7 @@ class Quantity(NamedTuple):
     offset: int = 0  # a constant that the condition adds to it; `value` includes it
 
 
-class Comparison(NamedTuple):
+class Relation(NamedTuple):
     left: Quantity
     sign: str
     right: Quantity
@@ -41,7 +41,7 @@ class Null(NamedTuple):
     argument: str
 
 
-def broken_rule(reason: str, call: Call) -> Comparison | Null | None:
+def broken_rule(reason: str, call: Call) -> Relation | Null | None:
     """The first alternative that the arguments make true. A lone comparison held, even if its values are not known."""
     alternatives = _alternatives(reason.rpartition(" at: ")[2])
     trees = [tree for text in alternatives if (tree := _parsed(text))]
@@ -84,7 +84,7 @@ class _Evaluation:
         self._call = call
         self._index = index  # of the loop that the condition may stand in
 
-    def holding(self, node: ast.expr) -> Comparison | Null | None:
+    def holding(self, node: ast.expr) -> Relation | Null | None:
         match node:
             case ast.BoolOp(ast.Or(), parts):
                 return next(filter(None, map(self.holding, parts)), None)
@@ -93,19 +93,19 @@ class _Evaluation:
             case ast.UnaryOp(ast.Not(), ast.Name(name)):
                 return Null(name) if name in self._call.nulls else None
             case ast.UnaryOp(ast.Not(), ast.Call(ast.Name("isTensorSameDims"), [ast.Name(one), ast.Name(other)])):
-                found: Comparison | None = Comparison(self._member(one, "dimA"), "!=", self._member(other, "dimA"))
+                found: Relation | None = Relation(self._member(one, "dimA"), "!=", self._member(other, "dimA"))
             case _:
                 found = self.comparison(node)
         return found if found and _holds(found) else None
 
-    def comparison(self, node: ast.expr) -> Comparison | None:
+    def comparison(self, node: ast.expr) -> Relation | None:
         match node:
             case ast.Compare(first, [sign], [second]) if type(sign) in _SIGNS:
                 left, right = self._quantity(first), self._quantity(second)
                 if left and right and left.name:
-                    return Comparison(left, _SIGNS[type(sign)], right)
+                    return Relation(left, _SIGNS[type(sign)], right)
                 if left and right and right.name:
-                    return Comparison(right, _MIRRORED[_SIGNS[type(sign)]], left)
+                    return Relation(right, _MIRRORED[_SIGNS[type(sign)]], left)
         return None
 
     def _quantity(self, node: ast.expr) -> Quantity | None:
@@ -167,7 +167,7 @@ def _computed(left: Quantity, sign: ast.operator, right: Quantity) -> Quantity |
     return None
 
 
-def _holds(comparison: Comparison) -> bool:
+def _holds(comparison: Relation) -> bool:
     left, right = comparison.left.value, comparison.right.value
     if left is None or right is None:
         return False
@@ -191,9 +191,9 @@ def _ranks(*values: Value) -> Iterator[float]:
             yield len(_TYPES_BY_NUMBER)
 
 
-def _joined(parts: list[Comparison | Null | None]) -> Comparison | None:
+def _joined(parts: list[Relation | Null | None]) -> Relation | None:
     """Conditions that all held make one rule only if they are about one quantity, as in `t != A && t != B`."""
-    held = [part for part in parts if isinstance(part, Comparison)]
+    held = [part for part in parts if isinstance(part, Relation)]
     if len(held) < len(parts) or len({part.left for part in held}) > 1:
         return None
     if all(part.sign == "!=" and not part.right.name for part in held):

@@ -7,13 +7,12 @@ from typing import Any
 from cudnndiag.core.cudnn.status import is_kind, tells
 from cudnndiag.core.dtypes import DTYPES
 from cudnndiag.core.resources import table
-from cudnndiag.core.results.catalog import causes_of
 from cudnndiag.core.results.evidence import Attempt, Environment
-from cudnndiag.core.results.finding import Finding, Fix
+from cudnndiag.core.results.finding import Finding, Fix, causes_of
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.core.words import listing, shorten
 from cudnndiag.ops.calls.call import Call, Operand
-from cudnndiag.ops.calls.conditions import Comparison, Null, Quantity, broken_rule
+from cudnndiag.ops.calls.conditions import Null, Quantity, Relation, broken_rule
 from cudnndiag.ops.calls.wording import CallWording, key_of, label, shown
 from cudnndiag.ops.causes import from_reason, stage_of, usual_causes
 from cudnndiag.ops.interface import Fixes, Operation, Rules
@@ -65,7 +64,7 @@ def _listed(call: Call, attempt: Attempt) -> Finding | None:
     return None
 
 
-def _of_rule(call: Call, rule: Comparison | Null) -> Finding | None:
+def _of_rule(call: Call, rule: Relation | Null) -> Finding | None:
     if isinstance(rule, Null):
         return Finding("null-pointer", f"{call.function} was given a null {rule.argument}")
     left, right = rule.left, rule.right
@@ -87,7 +86,7 @@ def _stated(call: Call, quantity: Quantity) -> str:
     return f"{label(call, quantity)} is {shown(value)}"
 
 
-def _of_types(call: Call, rule: Comparison) -> Finding | None:
+def _of_types(call: Call, rule: Relation) -> Finding | None:
     left, right = rule.left, rule.right
     if left.value is None or right.value is None:
         return None
@@ -117,7 +116,7 @@ def _size_limit(call: Call, what: str, most: int, fix: Fix) -> Finding:
     return Finding("size-limit", f"{what}, and cuDNN takes at most {most:,} for {call.noun}", fixes=[fix])
 
 
-def _out_of_range(call: Call, rule: Comparison) -> Finding | None:
+def _out_of_range(call: Call, rule: Relation) -> Finding | None:
     left, bound = rule.left, shown(rule.right.value)
     is_size = bool(_SIZE.search(left.name))
     if left.offset or (left.value is None and not is_size and left.name not in ("epsilon", "nbDims")):
@@ -140,7 +139,7 @@ def _out_of_range(call: Call, rule: Comparison) -> Finding | None:
     return Finding(code, f"{what}, and for {call.noun} it must be {wanted}", fixes=[fix])
 
 
-def _of_two(call: Call, rule: Comparison) -> Finding | None:
+def _of_two(call: Call, rule: Relation) -> Finding | None:
     left, right = rule.left, rule.right
     relations = {"!=": "equal", ">": "not exceed", "<": "be at least", ">=": "be less than", "<=": "exceed"}
     known = left.value is not None and right.value is not None

@@ -15,7 +15,7 @@ from cudnndiag.graph.graph import Graph, GraphTensor
 from cudnndiag.graph.nodes import not_lowerable
 from cudnndiag.ops.causes import misaligned_pointer
 from cudnndiag.ops.graph import inputs
-from cudnndiag.ops.graph.records import Operand, Outline, OutlinedNode, as_misaligned
+from cudnndiag.ops.graph.reader import Outline, OutlinedNode, OutlinedTensor, as_misaligned
 from cudnndiag.ops.interface import Operation, Predictions, Rules, Wording
 
 Shapes = dict[str, Shape]  # by port
@@ -95,7 +95,7 @@ def mismatches(outline: Outline) -> list[Finding]:
     return list(_of_node(outline.nodes[0]))[:1] if len(outline.nodes) == 1 else []
 
 
-def _stored(subject: Graph | Outline) -> list[GraphTensor | Operand]:
+def _stored(subject: Graph | Outline) -> list[GraphTensor | OutlinedTensor]:
     if isinstance(subject, Graph):
         return [tensor for tensor in subject.tensors if tensor.on_device]
     return [operand for node in subject.nodes for operand in node.operands if operand.on_device]

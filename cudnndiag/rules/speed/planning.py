@@ -8,8 +8,8 @@ from cudnndiag.core.results.evidence import Attempt, Case, Environment
 from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.core.words import duration, listing, plural
+from cudnndiag.logs.engine_searches import Planning, Way, seconds_between
 from cudnndiag.logs.observed import Observed
-from cudnndiag.logs.planning import Planning, Way, seconds_between
 from cudnndiag.ops.command_lines import command_of
 from cudnndiag.ops.interface import InputSizes
 from cudnndiag.ops.registry import operation_of

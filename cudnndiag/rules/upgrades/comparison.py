@@ -8,10 +8,10 @@ from cudnndiag.core.results.diagnosis import (
     CHANGES_GRAVEST_FIRST,
     Change,
     ChangeKind,
-    Comparison,
     Diagnosis,
     OfVersions,
     SpeedTally,
+    VersionComparison,
 )
 from cudnndiag.core.results.evidence import FAULTS, RUNS, Attempt, Case, Environment
 from cudnndiag.core.results.finding import Finding, Fix, Proof, merged
@@ -30,9 +30,9 @@ class _State(Enum):
     REFUSED = auto()
 
 
-def comparison(before: Diagnosis, after: Diagnosis, names: tuple[str, str]) -> Comparison:
+def comparison(before: Diagnosis, after: Diagnosis, names: tuple[str, str]) -> VersionComparison:
     """The reports have their cases in the same order."""
-    result, total = Comparison(*names), [0.0, 0.0]
+    result, total = VersionComparison(*names), [0.0, 0.0]
     for old, new in zip(before.cases, after.cases, strict=False):
         if old.conv != new.conv:
             continue
@@ -168,7 +168,7 @@ def _compared(finding: Finding, diagnoses: list[Diagnosis], own: Diagnosis, join
     return replace(finding, message=f"{finding.message}: {words}", fixes=finding.fixes + fixes)
 
 
-def comparisons(diagnoses: list[Diagnosis]) -> list[Comparison]:
+def comparisons(diagnoses: list[Diagnosis]) -> list[VersionComparison]:
     versions = [diagnosis.environment.cudnn_version or "(unusable)" for diagnosis in diagnoses]
     names = [
         f"cuDNN {version} (number {number})" if versions.count(version) > 1 else f"cuDNN {version}"

@@ -17,7 +17,7 @@ def fields(c_type: Any, *names: str) -> list[tuple[str, Any]]:
     return [(name, c_type) for name in names]
 
 
-class Place(IntEnum):
+class StrayPlace(IntEnum):
     """Where no byte should change."""
 
     BEFORE_RESULT = 0
@@ -85,7 +85,7 @@ class Comparison(ctypes.Structure):
 
 
 class Strays(ctypes.Structure):
-    _fields_ = fields(c_int64 * len(Place), "count", "first")
+    _fields_ = fields(c_int64 * len(StrayPlace), "count", "first")
 
 
 class Scan(ctypes.Structure):

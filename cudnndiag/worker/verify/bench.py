@@ -13,18 +13,18 @@ from cudnndiag.core.results.evidence import Check, Example, Stray
 from cudnndiag.core.tensor import Shape
 from cudnndiag.graph.graph import GraphTensor
 from cudnndiag.worker.device import Device, Kernels
-from cudnndiag.worker.verify.arguments import AXES, ITEM, LAST, Action, Comparison, Place, Scan, Strays, Tally
+from cudnndiag.worker.verify.arguments import AXES, ITEM, LAST, Action, Comparison, Scan, StrayPlace, Strays, Tally
 
 GUARD = 1 << 16  # a multiple of every alignment that an allocator gives
 _MOST_SCALAR_ELEMENTS = 64
 _REORDERED_TILE = 128
 _PLACE_WORDS = {
-    Place.BEFORE_RESULT: "before {result}",
-    Place.AFTER_RESULT: "after {result}",
-    Place.BEFORE_WORKSPACE: "before the workspace",
-    Place.AFTER_WORKSPACE: "after the workspace",
-    Place.INPUT: "in an input",
-    Place.GAPS: "in the gaps of {result}",
+    StrayPlace.BEFORE_RESULT: "before {result}",
+    StrayPlace.AFTER_RESULT: "after {result}",
+    StrayPlace.BEFORE_WORKSPACE: "before the workspace",
+    StrayPlace.AFTER_WORKSPACE: "after the workspace",
+    StrayPlace.INPUT: "in an input",
+    StrayPlace.GAPS: "in the gaps of {result}",
 }
 
 
@@ -206,13 +206,13 @@ class ReferenceBench(Bench, ABC):
         return Example(self.position_of(name, tally.position), got, tally.expected)
 
     def _strays(self, workspace: Buffer) -> tuple[Stray, ...]:
-        strays = Strays(first=(LAST,) * len(Place))
+        strays = Strays(first=(LAST,) * len(StrayPlace))
         self._gpu.write(self._answer, bytes(strays))
         for name in (*self.results, *self.scratch):
-            self._scan_guards(self.buffers[name], Place.BEFORE_RESULT, Place.AFTER_RESULT)
-        self._scan_guards(workspace, Place.BEFORE_WORKSPACE, Place.AFTER_WORKSPACE)
+            self._scan_guards(self.buffers[name], StrayPlace.BEFORE_RESULT, StrayPlace.AFTER_RESULT)
+        self._scan_guards(workspace, StrayPlace.BEFORE_WORKSPACE, StrayPlace.AFTER_WORKSPACE)
         for name in self.inputs:
-            self.fill(name, Scan(strays=self._answer, place=Place.INPUT))
+            self.fill(name, Scan(strays=self._answer, place=StrayPlace.INPUT))
         if self.watches_gaps:
             for name in self.results:
                 self._scan_gaps(name)
@@ -223,7 +223,7 @@ class ReferenceBench(Bench, ABC):
             if strays.count[place]
         )
 
-    def _scan_guards(self, buffer: Buffer, before: Place, after: Place) -> None:
+    def _scan_guards(self, buffer: Buffer, before: StrayPlace, after: StrayPlace) -> None:
         self._scan(buffer, before, -buffer.front, buffer.front)
         self._scan(buffer, after, buffer.size, GUARD)
 
@@ -233,9 +233,9 @@ class ReferenceBench(Bench, ABC):
         elements = math.prod(result.size)
         if result.span != elements:
             self.kernels.launch("poison_elements", elements, result)
-            self._scan(self.buffers[name], Place.GAPS, 0, self.buffers[name].size)
+            self._scan(self.buffers[name], StrayPlace.GAPS, 0, self.buffers[name].size)
 
-    def _scan(self, buffer: Buffer, place: Place, first: int, count: int) -> None:
+    def _scan(self, buffer: Buffer, place: StrayPlace, first: int, count: int) -> None:
         scan = Scan(self._answer, buffer.address, first, count, buffer.poison, place)
         self.kernels.launch("scan_poison", count, scan)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from cudnndiag.core.dtypes import dtype_named
 from cudnndiag.logs.observed import Described
-from cudnndiag.logs.pastes.frontend_json import frontend_graphs
+from cudnndiag.logs.pastes.common import frontend_graphs
 from cudnndiag.ops.attention.attention import Sketch, dense_strides
 from cudnndiag.ops.attention.pastes.assemble import assembled, shape_of
 from cudnndiag.ops.attention.recognise import layout_of

@@ -6,8 +6,16 @@ from typing import Any
 from cudnndiag.core.dtypes import dtype_named
 from cudnndiag.logs.numbers import numbers
 from cudnndiag.logs.observed import Alarm, Described, Execution, Observed
-from cudnndiag.logs.pastes.common import LIST, around, first_status, knobs_in, pattern, report_failure
-from cudnndiag.logs.pastes.frontend_json import GRAPH_START, frontend_graphs
+from cudnndiag.logs.pastes.common import (
+    GRAPH_START,
+    LIST,
+    around,
+    first_status,
+    frontend_graphs,
+    knobs_in,
+    pattern,
+    report_failure,
+)
 from cudnndiag.logs.reader import Span
 from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import Conv, Fragment

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cudnndiag.core.results.diagnosis import CHANGES_GRAVEST_FIRST, Change, Comparison, Conclusion
+from cudnndiag.core.results.diagnosis import CHANGES_GRAVEST_FIRST, Change, Conclusion, VersionComparison
 from cudnndiag.core.results.timing import milliseconds
 from cudnndiag.core.words import plural
 from cudnndiag.render.cases import layer_line
@@ -13,7 +13,7 @@ _TITLES = {"new-known-fault": "new known fault", "gone-known-fault": "known faul
 _MOST_IN_BRIEF, _MOST_IN_FULL = 4, 50  # of each kind
 
 
-def _headline(comparison: Comparison) -> str:
+def _headline(comparison: VersionComparison) -> str:
     if comparison.changes:
         what = plural(len(comparison.changes), "change")
     elif not comparison.compared:
@@ -29,7 +29,7 @@ def _layer(change: Change) -> str:
     return f"{change.case.name or layer_line(change.case)} [{change.case.pass_name}]: " if change.case else ""
 
 
-def _points(comparison: Comparison, most: int) -> Iterator[str]:
+def _points(comparison: VersionComparison, most: int) -> Iterator[str]:
     for kind in CHANGES_GRAVEST_FIRST:
         title = _TITLES.get(kind, kind.replace("-", " "))
         own = [change for change in comparison.changes if change.kind == kind]
@@ -53,7 +53,7 @@ def change_lines(report: Conclusion, verbose: bool) -> Iterator[Line]:
         yield from (Line(indent=2, lead=headline), *(Line(point, 4) for point in points))
 
 
-def to_json(comparison: Comparison) -> dict[str, Any]:
+def to_json(comparison: VersionComparison) -> dict[str, Any]:
     total = comparison.total_ms
     return {
         "before": comparison.before,

@@ -144,3 +144,8 @@ def test_a_quoted_reason_is_never_called_missing():
         rendered = diagnose_log(text=text).render()
         assert "mystery != 7" in rendered
         assert not any(words in rendered for words in ("too little", "no reason", "not its cause"))
+
+
+def test_a_failure_without_a_cause_says_so_in_the_first_line():
+    report = diagnose_log(DATA / "pastes" / "pytorch-no-engine.txt")
+    assert (report.verdict, report.summary) == ("failed", "the text shows a failure, but not its cause")

@@ -46,6 +46,7 @@ def test_a_whole_installation(installation):
     assert {row["state"] for row in report["sections"]["libraries"]} == {"ok"}
     assert [row["source"] for row in report["sections"]["installations"] if row["loads"]] == ["wheel"]
     assert sorted(installation.site.rglob("*")) == before
+    assert report["summary"] == "the installation is whole, and both APIs are predicted to run"
 
 
 @without_driver

@@ -73,11 +73,8 @@ def parse_suite(text: str, label: str) -> Suite:
     try:
         document = parse_toml(re.sub(r"\r\n?", "\n", text))
     except (ValueError, RecursionError) as error:
-        odd = (
-            " It holds no-break spaces or curly quotes, as from a web page."
-            if re.search("[\xa0\u201c\u201d]", text)
-            else ""
-        )
+        is_pasted = re.search("[\xa0\u201c\u201d]", text)
+        odd = " It holds no-break spaces or curly quotes, as from a web page." if is_pasted else ""
         why = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(f"{label} is not valid TOML: {why}.{odd}") from None
     kinds = listing((f"[[{name}]]" for name in WITH_COMMANDS), "or")

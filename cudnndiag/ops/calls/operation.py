@@ -23,21 +23,6 @@ _BUFFER = re.compile(r"(?i)(?:space|state|indices)Size")
 _SIZE = re.compile(r"dimA|DimA|Size$|[lL]ength|numLayers")
 
 
-def _explain(call: Call, attempt: Attempt) -> list[Finding]:
-    unsupported = is_kind(attempt.status, "NOT_SUPPORTED")
-    if unsupported and stage_of(attempt.call) == "tensor":
-        return []  # a tensor's descriptor is refused alike, whatever it is for
-    rule = broken_rule(str(attempt.reason), call) if tells(attempt.reason) else None
-    finding = _known_limit(call, attempt) or _listed(call, attempt) or (_of_rule(call, rule) if rule else None)
-    if finding is None:
-        return [] if from_reason(attempt.reason) and not call.has_sizes else [_unexplained(call, attempt)]
-    if unsupported and call.facts.get("in_pytorch") and finding.category != "layout":
-        finding.details.append(_WRONG_HINT)
-    if not call.has_sizes:
-        finding.details.append(_NO_SIZES)
-    return [finding]
-
-
 def _known_limit(call: Call, attempt: Attempt) -> Finding | None:
     """A limit in cuDNN's own terms, or one that the call's sizes exceed where cuDNN gives no reason."""
     for limit in call.facts.get("limits", ()):
@@ -199,8 +184,19 @@ def _sizes_under(limit: dict[str, Any], call: Call) -> list[int]:
 
 
 class CallRules(Rules[Call, Problem]):
-    def explain(self, subject: Call, attempt: Attempt, environment: Environment) -> list[Finding]:
-        return _explain(subject, attempt)
+    def explain(self, call: Call, attempt: Attempt, environment: Environment) -> list[Finding]:
+        unsupported = is_kind(attempt.status, "NOT_SUPPORTED")
+        if unsupported and stage_of(attempt.call) == "tensor":
+            return []  # a tensor's descriptor is refused alike, whatever it is for
+        rule = broken_rule(str(attempt.reason), call) if tells(attempt.reason) else None
+        finding = _known_limit(call, attempt) or _listed(call, attempt) or (_of_rule(call, rule) if rule else None)
+        if finding is None:
+            return [] if from_reason(attempt.reason) and not call.has_sizes else [_unexplained(call, attempt)]
+        if unsupported and call.facts.get("in_pytorch") and finding.category != "layout":
+            finding.details.append(_WRONG_HINT)
+        if not call.has_sizes:
+            finding.details.append(_NO_SIZES)
+        return [finding]
 
 
 class CallFixes(Fixes[Call, Problem]):

@@ -216,10 +216,8 @@ def _same_padding(options: dict[str, Any], kernel: Shape) -> dict[str, Shape]:
 
     An odd element of padding goes at the end, as in PyTorch and TensorFlow.
     """
-    sizes, strides, dilations = (
-        options["shape"][2:],
-        *(_each_axis(options, name, (1,)) for name in ("stride", "dilation")),
-    )
+    sizes = options["shape"][2:]
+    strides, dilations = _each_axis(options, "stride", (1,)), _each_axis(options, "dilation", (1,))
     if len(kernel) != len(sizes):
         raise InputError(f"--pad same needs a --filter of {len(sizes) + 2} numbers, as --shape has.")
     totals = []

@@ -80,22 +80,6 @@ def _offset(address: str | None, alignment: int) -> int:
         return 0
 
 
-def read_arguments(record: Record) -> Arguments | None:
-    """None where the record is about no convolution and no part of one."""
-    sections = record.sections
-    if record.function in ("cudnnAddTensor", "cudnnConvolutionBackwardBias"):
-        return _bias(record)
-    if any(section.type.startswith(OPERATION + "CONVOLUTION") for section in sections):
-        arguments = _graph(record)
-    elif any(section.type == "cudnnConvolutionDescriptor_t" for section in sections) or pass_in(record.function):
-        arguments = _legacy(record)
-    else:
-        lone = _lone_descriptor(record)
-        return lone and lone._replace(is_part=True)
-    conv = arguments.described.subject
-    return arguments if conv.has_sizes and conv.pass_ is not None else arguments._replace(is_part=True)
-
-
 def _bias(record: Record) -> Arguments | None:
     """A bias is a call of its own in the legacy API. Its mark is the pass and the shape of the output."""
     shapes = [shape for section in record.sections if (shape := numbers(section.fields.get("dimA")))]
@@ -261,7 +245,18 @@ class ConvReader(Reader):
         return (pytorch.read, xla.read, frontend.read, tensorflow.read, julia.read, hints.read_no_algorithm)
 
     def arguments(self, record: Record) -> Arguments | None:
-        return read_arguments(record)
+        sections = record.sections
+        if record.function in ("cudnnAddTensor", "cudnnConvolutionBackwardBias"):
+            return _bias(record)
+        if any(section.type.startswith(OPERATION + "CONVOLUTION") for section in sections):
+            arguments = _graph(record)
+        elif any(section.type == "cudnnConvolutionDescriptor_t" for section in sections) or pass_in(record.function):
+            arguments = _legacy(record)
+        else:
+            lone = _lone_descriptor(record)
+            return lone and lone._replace(is_part=True)
+        conv = arguments.described.subject
+        return arguments if conv.has_sizes and conv.pass_ is not None else arguments._replace(is_part=True)
 
     def subject_of_call(self, call: str) -> Subject | None:
         pass_ = pass_in(call)

@@ -1,4 +1,4 @@
-"""What "simpler" means for a convolution: sizes that can shrink, and settings that can go."""
+"""What "simpler" means for a convolution: sizes that can shrink, and settings that can go. See `Simplifier`."""
 
 from typing import Any
 
@@ -24,13 +24,10 @@ def _restrided(old: Tensor, shape: Shape) -> Shape:
 
 def _changed(conv: Conv, **changes: Any) -> Conv:
     """A y that was off the formula stays off by as much, and unusual strides stay unusual."""
-    new = conv.resized(**changes)
-    if len(conv.y) == len(new.y):
-        new = new.but(
-            y=tuple(size + given - formula for size, given, formula in zip(new.y, conv.y, conv.formula_y, strict=True))
-        )
-    else:
-        new = new.but(y=conv.y)
+    new, y = conv.resized(**changes), conv.y
+    if len(y) == len(new.y):
+        y = tuple(size + given - formula for size, given, formula in zip(new.y, y, conv.formula_y, strict=True))
+    new = new.but(y=y)
     strided = [name for name in "xwy" if getattr(conv, f"{name}_strides")]
     return new.but(**{f"{name}_strides": _restrided(conv.tensor(name), getattr(new, name)) for name in strided})
 
@@ -61,8 +58,6 @@ def _of_axis(name: str, field: str, axis: int, simplest: int = 1) -> Size:
 
 
 def sizes(conv: Conv) -> list[Size]:
-    """Those that save the most come first."""
-
     def outputs(conv: Conv) -> int:
         return conv.w[0] // _groups(conv)
 
@@ -88,7 +83,6 @@ def sizes(conv: Conv) -> list[Size]:
 
 
 def plainer(conv: Conv) -> dict[str, Conv]:
-    """The convolution with one setting at its default, by the setting's name. Only those that are not already."""
     options = {
         "knobs": conv.but(knobs=()),
         "being transposed": conv.but(transposed=False, bias=False) if conv.transposed else conv,
@@ -111,7 +105,6 @@ def plainer(conv: Conv) -> dict[str, Conv]:
 
 
 def swapped(conv: Conv) -> dict[str, Conv]:
-    """Settings of which no value is simpler than another, each with another value."""
     return {
         "type": conv.typed("f16" if conv.dtype == "f32" else "f32", "f32"),
         "layout": conv.laid_out("nchw" if conv.layout == "nhwc" else "nhwc"),

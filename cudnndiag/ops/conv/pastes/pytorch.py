@@ -67,9 +67,9 @@ def read(text: str, observed: Observed) -> Iterator[Span]:
         report_harmless(observed, "pytorch-plan-failed", described, first_status(match[0]))
         yield match.span()
     yield from read_own_checks(text, observed)
-    for start, end in _dumps(text):
-        _dump(text, (start, end), observed)
-        yield start, end
+    for span in _dumps(text):
+        _dump(text, span, observed)
+        yield span
     for match in _NO_ENGINE.finditer(text):
         traceback = around(text, match.span(), 600, 0)
         described = Described(Fragment(pass_=_pass_of(traceback)))
@@ -111,9 +111,8 @@ def _descriptors(dump: str) -> dict[str, GivenTensor]:
         shape, strides = numbers(sizes), numbers(steps)
         if shape and len(shape) == int(rank):
             whole = strides if strides and len(strides) == len(shape) else None
-            found[role] = GivenTensor(
-                shape, dtype_named(dtype), whole, layout.lower() if layout in ("NCHW", "NHWC") else None
-            )
+            order = layout.lower() if layout in ("NCHW", "NHWC") else None
+            found[role] = GivenTensor(shape, dtype_named(dtype), whole, order)
     return found
 
 
@@ -166,8 +165,7 @@ def _dump(text: str, span: Span, observed: Observed) -> None:
 
 def read_own_checks(text: str, observed: Observed) -> Iterator[Span]:
     for match in _TYPES.finditer(text):
-        fields = _mismatch(match[1], match[3])
-        observed.state("pytorch-mixed-types", match.span(), role=match[2], **fields)
+        observed.state("pytorch-mixed-types", match.span(), role=match[2], **_mismatch(match[1], match[3]))
     for match in _DEVICES.finditer(text):
         observed.state("pytorch-mixed-devices", match.span(), one=match[1] or match[2], other=match[3])
         yield match.span()

@@ -145,7 +145,7 @@ def _convolution(call: re.Match[str], config: str, defined: dict[str, tuple[str 
     pass_ = _PASSES.get(target, "fwd")
     labels = _LABELS.search(attributes)
     if labels is None:
-        return assemble(GivenTensor(), GivenTensor(), pass_=pass_)
+        return Described(Fragment(pass_=pass_))
     arrays = [call.groups()[:3]] + [
         defined.get(match[4]) if match[4] else match.groups()[:3] for match in _OPERAND.finditer(operands)
     ]

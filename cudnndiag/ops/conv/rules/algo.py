@@ -7,6 +7,7 @@ from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.core.results.finding import Candidate, Finding, with_heuristics
 from cudnndiag.core.words import commas
 from cudnndiag.ops.conv.conv import Conv
+from cudnndiag.ops.conv.rules.alternatives import TF32_IN_PYTORCH
 from cudnndiag.ops.conv.rules.dtype import is_true_half
 
 # A limit gives what the algorithm needs where the convolution breaks it, and nothing otherwise.
@@ -127,10 +128,5 @@ def relaxations(conv: Conv) -> list[Candidate]:
             "accept algorithms that are not deterministic",
             "torch.backends.cudnn.deterministic = False",
         ),
-        Candidate(
-            "allow tensor cores",
-            conv.but(math="default"),
-            "use CUDNN_DEFAULT_MATH",
-            "torch.backends.cudnn.allow_tf32 = True",
-        ),
+        Candidate("allow tensor cores", conv.but(math="default"), "use CUDNN_DEFAULT_MATH", TF32_IN_PYTORCH),
     ]

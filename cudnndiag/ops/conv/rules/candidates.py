@@ -31,14 +31,14 @@ def with_compute(conv: Conv, compute: str) -> Candidate:
     )
 
 
-def with_dtype(conv: Conv, dtype: str, changes_layer: bool = True) -> Candidate:
+def with_dtype(conv: Conv, dtype: str) -> Candidate:
     compute, torch = default_compute(dtype), DTYPES[dtype].torch
     return Candidate(
         f"make all three tensors {dtype}",
         conv.typed(dtype, compute),
         f"describe x, w and y as {DTYPES[dtype].cudnn}, with the compute type {DTYPES[compute].cudnn}",
         None if DTYPES[dtype].integer else f"conv.to(torch.{torch})(x.to(torch.{torch}))",
-        changes_layer,
+        changes_layer=True,
         replaces_call=True,
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from cudnndiag.core.results.finding import Candidate, Finding
 from cudnndiag.core.tensor import Shape
 from cudnndiag.core.words import commas, listing, plural
-from cudnndiag.ops.conv.conv import Conv, Fragment
+from cudnndiag.ops.conv.conv import AXIS_NAMES, Conv, Fragment
 from cudnndiag.ops.conv.describe import transposed_output
 from cudnndiag.ops.conv.rules.candidates import layer_input, relayered, with_api, with_setting
 
@@ -13,8 +13,7 @@ _ROLES = {"x": "the input", "w": "the filter", "y": "the output"}
 
 
 def axis_name(shape: Shape, axis: int, of_filter: bool = False) -> str:
-    spatial = {3: ["length"], 4: ["height", "width"], 5: ["depth", "height", "width"]}.get(len(shape), [])
-    names = [*(("filter count", "channel count") if of_filter else ("batch size", "channel count")), *spatial]
+    names = ["filter count" if of_filter else "batch size", "channel count", *AXIS_NAMES.get(len(shape) - 2, ())]
     return names[axis] if axis < len(names) else f"axis {axis}"
 
 
@@ -140,13 +139,6 @@ def channel_mismatch(conv: Conv) -> Finding:
     return finding
 
 
-def _refiltered_for_its_input(transposed: Conv) -> list[Candidate]:
-    channels = transposed.y[1]
-    if channels % max(transposed.groups, 1):
-        return []
-    return [_refiltered(transposed, (channels, *transposed.w[1:]), channels)]
-
-
 def _refiltered(conv: Conv, w: Shape, channels: int) -> Candidate:
     return Candidate(
         f"give the filter {plural(channels, 'input channel')}",
@@ -172,6 +164,8 @@ def _refed(conv: Conv, channels: int) -> Candidate:
 def _channels(conv: Conv) -> Iterator[Finding]:
     filters, groups = conv.w[0], conv.inferred_groups
     if conv.transposed and conv.y[1] != filters:
+        divides = conv.y[1] % max(conv.groups, 1) == 0
+        refiltered = [_refiltered(conv, (conv.y[1], *conv.w[1:]), conv.y[1])] if divides else []
         yield Finding(
             "channel-mismatch",
             f"the input has {plural(conv.y[1], 'channel')}, but the transposed layer's filter expects {filters}",
@@ -179,7 +173,7 @@ def _channels(conv: Conv) -> Iterator[Finding]:
                 f"input   {list(conv.y)}   C = {conv.y[1]}",
                 f"filter  {list(conv.w)}   a transposed filter is Cin, Cout/groups, spatial: Cin = {filters}",
             ],
-            candidates=[*_refiltered_for_its_input(conv), _refed(conv, filters)],
+            candidates=[*refiltered, _refed(conv, filters)],
         )
     elif groups is not None and filters % groups == 0:
         return
@@ -220,9 +214,8 @@ def _formula(conv: Conv, axis: int) -> str:
     if conv.transposed:
         size = transposed_output(conv)[axis + 2]
         return f"{name}: ({conv.y[axis + 2]} - 1)*{stride} - {pad} - {post_pad} + {taps} + 1 = {size}"
-    return (
-        f"{name}: ({conv.x[axis + 2]} + {pad} + {post_pad} - {taps} - 1) // {stride} + 1 = {conv.formula_y[axis + 2]}"
-    )
+    size = conv.formula_y[axis + 2]
+    return f"{name}: ({conv.x[axis + 2]} + {pad} + {post_pad} - {taps} - 1) // {stride} + 1 = {size}"
 
 
 def _reach(conv: Conv) -> Iterator[Finding]:
@@ -233,9 +226,8 @@ def _reach(conv: Conv) -> Iterator[Finding]:
     details = [_formula(conv, axis) for axis in axes]
     if conv.transposed:
         message = f"the padding removes the whole output, which comes to {commas(output)}"
-        yield Finding(
-            "nonpositive-size", message, details, candidates=[with_setting(conv, "pad", (0,) * len(conv.pad))]
-        )
+        unpadded = with_setting(conv, "pad", (0,) * len(conv.pad))
+        yield Finding("nonpositive-size", message, details, candidates=[unpadded])
         return
     reach = _filter_reach(conv)
     padded = tuple(map(sum, zip(conv.x[2:], conv.pad, conv.post_pad, strict=True)))

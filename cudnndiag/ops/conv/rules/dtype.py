@@ -146,9 +146,8 @@ def true_half(conv: Conv) -> Iterator[Finding]:
 def wrong_scale_type(conv: Conv) -> Iterator[Finding]:
     result = conv.tensor(RESULTS[conv.pass_]).dtype
     wanted = scale_type_for(result)
-    if conv.scale_type in (None, wanted):
+    if conv.scale_type is None or conv.scale_type == wanted:
         return
-    assert conv.scale_type is not None
     yield Finding(
         "scale-type",
         f"alpha and beta are passed as {_C_TYPES[conv.scale_type]}, "

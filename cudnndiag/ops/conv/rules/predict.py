@@ -19,9 +19,8 @@ class ConvPredictions(Predictions[Conv]):
         if found and not (api == "graph" and found[0].code == "mixed-types" and dtype.may_need_runtime_engine(conv)):
             return replace(attempt, outcome="refused", reason=found[0].message)
         if environment.memory_total and conv.bytes > environment.memory_total:
-            return replace(
-                attempt, outcome="refused", shortage=Shortage("tensors", conv.bytes, environment.memory_total)
-            )
+            shortage = Shortage("tensors", conv.bytes, environment.memory_total)
+            return replace(attempt, outcome="refused", shortage=shortage)
         if any(dtype.wrong_scale_type(conv)):
             return replace(attempt, outcome="wrong")
         return replace(attempt, outcome="skipped", reason=doubt) if doubt else attempt

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from typing import Any, ClassVar, NamedTuple
 
 from cudnndiag.core.dtypes import ALL_DTYPES, bits_of
 from cudnndiag.core.subjects import Knobs, Problem, as_tuples
-from cudnndiag.core.tensor import Shape
+from cudnndiag.core.tensor import Shape, packed_strides
 
 NOT_REORDERED = "CUDNN_TENSOR_REORDERING_NONE"
 Port = int | tuple[int, ...]  # a tensor's uid, or several
@@ -143,10 +142,6 @@ def swapped(numbers: Shape) -> Shape:
     return (*numbers[:2], numbers[3], numbers[2])
 
 
-def _row_major_strides(shape: Shape) -> Shape:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 class GraphBuilder:
     """A method that adds a tensor, or a node with one result, gives that tensor's uid."""
 
@@ -166,7 +161,7 @@ class GraphBuilder:
 
     def _next(self, dtype: str, shape: Shape, strides: Shape | None = None, **more: Any) -> GraphTensor:
         uid = max(self.tensors, default=0) + 1
-        return GraphTensor(uid, dtype, shape, strides or _row_major_strides(shape), **more)
+        return GraphTensor(uid, dtype, shape, strides or packed_strides(shape, "nchw"), **more)
 
     def stored(self, role: str, dtype: str, shape: Shape, strides: Shape | None = None, offset: int = 0) -> int:
         return self.add(self._next(dtype, shape, strides, offset=offset), role)

@@ -54,8 +54,4 @@ class FoundLayers:
 
 
 def _sentences(remarks: dict[str, list[Where]]) -> list[str]:
-    sentences = []
-    for words, places in remarks.items():
-        at = where_text(places)
-        sentences.append(f"{words} ({at})." if at else f"{words}.")
-    return sentences
+    return [f"{words} ({at})." if (at := where_text(places)) else f"{words}." for words, places in remarks.items()]

@@ -33,7 +33,6 @@ PARAMETERS = {
     "_convolution": _GENERAL,
     ATTENTION: ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"),
 }
-_POINTER_ALIGNMENT = 16
 
 
 class Gradients(NamedTuple):
@@ -177,7 +176,7 @@ def _bias(mask: Any, q: Any, k: Any) -> dict[str, object]:
     return {
         "bias-shape": shape,
         "bias-strides": tuple(strides),
-        "bias-offset": 0 if copied else mask.storage_offset() * mask.element_size() % _POINTER_ALIGNMENT,
+        "bias-offset": 0 if copied else mask.storage_offset() * mask.element_size() % faults.DECLARED_ALIGNMENT,
     }
 
 

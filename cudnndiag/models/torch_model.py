@@ -142,9 +142,8 @@ class _Watcher(TorchFunctionMode):  # type: ignore[misc]
             and _SCRIPTED_LAYER.search(str(getattr(each, "inlined_graph", "")))
         ]
         if scripted:
-            self.found.gap(
-                "Layers in TorchScript may be missed, so give the module as it was before scripting", *scripted
-            )
+            words = "Layers in TorchScript may be missed, so give the module as it was before scripting"
+            self.found.gap(words, *scripted)
         if self.failure:
             inner = reversed(list(traceback.walk_tb(self.failure.__traceback__)))
             where, _ = self._place(chain(inner, traceback.walk_stack(sys._getframe())))

@@ -14,6 +14,7 @@ PASS_NAMES = {"fwd": "forward pass", "bwd": "backward pass"}
 LAYOUTS = ("bhsd", "bshd")
 MASKS = ("none", "causal", "causal-bottom-right")
 TYPES = ("f16", "bf16", "f32")
+SIZES = ("batch", "heads", "length", "head_dim", "kv_heads", "kv_length", "value_dim")
 # Each gradient has the sizes of the tensor that it belongs to.
 _SIZED_AS = {"do": "o", "dq": "q", "dk": "k", "dv": "v"}
 
@@ -166,9 +167,8 @@ class Attention(LayerPass):
 
     def resized(self, **sizes: int) -> "Attention":
         """With other sizes, named as the properties are. The bias and the lengths follow them."""
-        names = ("batch", "heads", "length", "head_dim", "kv_heads", "kv_length", "value_dim")
         batch, heads, length, head_dim, kv_heads, kv_length, value_dim = (
-            sizes.get(name, getattr(self, name)) for name in names
+            sizes.get(name, getattr(self, name)) for name in SIZES
         )
         changes: dict[str, Any] = {}
         if self.bias:
@@ -220,8 +220,4 @@ class Sketch(Subject):
 class Unverifiable(Sketch):
     """An attention with more in it than flags describe, such as fp8, pages or alibi."""
 
-    form: Subject | None = None  # its graph, without what only an execution gives
-
-    @property
-    def has_sizes(self) -> bool:
-        return True
+    form: Graph | None = None  # its graph, without what only an execution gives

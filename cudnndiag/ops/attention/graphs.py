@@ -140,12 +140,10 @@ class _Frontend:
             scores = builder.pointwise("ADD", scores, self._stored("bias"))
         if self._queries is None:
             return scores
-        rows, columns = (
-            builder.pointwise(
-                "CMP_LT", builder.pointwise("GEN_INDEX", scores, dtype="i32", axis=axis), most, dtype="bool"
-            )
-            for axis, most in ((2, self._queries), (3, self._keys))
-        )
+        row = builder.pointwise("GEN_INDEX", scores, dtype="i32", axis=2)
+        rows = builder.pointwise("CMP_LT", row, self._queries, dtype="bool")
+        column = builder.pointwise("GEN_INDEX", scores, dtype="i32", axis=3)
+        columns = builder.pointwise("CMP_LT", column, self._keys, dtype="bool")
         return self._only(scores, builder.pointwise("LOGICAL_AND", rows, columns, dtype="bool"))
 
     def _only(self, scores: int, visible: int) -> int:
@@ -161,22 +159,17 @@ class _Frontend:
         if attention.mask != "none":
             row, column = self._indices(scores, "i32")
             if from_the_end:
-                row = builder.pointwise(
-                    "ADD", row, self._keys or builder.scalar(attention.kv_length, "i32"), dtype="i32"
-                )
-                row = builder.pointwise(
-                    "SUB", row, self._queries or builder.scalar(attention.length, "i32"), dtype="i32"
-                )
+                keys = self._keys or builder.scalar(attention.kv_length, "i32")
+                row = builder.pointwise("ADD", row, keys, dtype="i32")
+                queries = self._queries or builder.scalar(attention.length, "i32")
+                row = builder.pointwise("SUB", row, queries, dtype="i32")
             scores = self._only(scores, builder.pointwise("CMP_GE", row, column, dtype="bool"))
         if attention.window is None:
             return scores
         if from_the_end and self._keys:
             row, column = self._indices(scores, "i32")
-            for mode, term in (
-                ("ADD", builder.scalar(attention.window, "i32")),
-                ("SUB", self._keys),
-                ("ADD", self._queries),
-            ):
+            window = builder.scalar(attention.window, "i32")
+            for mode, term in (("ADD", window), ("SUB", self._keys), ("ADD", self._queries)):
                 column = builder.pointwise(mode, column, term, dtype="i32")
         else:
             row, column = self._indices(scores, "f32")

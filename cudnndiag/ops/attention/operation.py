@@ -36,12 +36,8 @@ _FIRST_THAT_WE_BUILD_FOR = (9,)
 
 class AttentionRules(Rules[Attention | Sketch, Attention]):
     def obstacles(self, problem: Attention, api: str, environment: Environment) -> list[Finding]:
-        found = list(faults.impossible(problem))
-        return (
-            found
-            or frontend.refusals(problem, environment)
-            or [*faults.of_a_launch(problem), *faults.wide_type(problem)]
-        )
+        found = list(faults.impossible(problem)) or frontend.refusals(problem, environment)
+        return found or [*faults.of_a_launch(problem), *faults.wide_type(problem)]
 
     def explain(self, subject: Attention | Sketch, attempt: Attempt, environment: Environment) -> list[Finding]:
         if isinstance(subject, Sketch):
@@ -58,10 +54,8 @@ class AttentionRules(Rules[Attention | Sketch, Attention]):
         self, case: Case, problem: Attention, found: Sequence[Finding], environment: Environment
     ) -> list[Finding]:
         from_a_text = problem.graph is not None or all(attempt.logged for attempt in case.attempts)
-        return [
-            *faults.wide_type(problem, "warning"),
-            *([] if from_a_text else frameworks.limits(problem, environment)),
-        ]
+        limits = [] if from_a_text else frameworks.limits(problem, environment)
+        return [*faults.wide_type(problem, "warning"), *limits]
 
     def faults_of_execution(self, problem: Attention) -> list[Finding]:
         return [*faults.misaligned_bias(problem), *faults.misaligned_strides(problem)]
@@ -144,9 +138,8 @@ class AttentionPredictions(Predictions[Attention]):
         if not is_buildable(environment) and problem.graph is None:
             return replace(attempt, outcome="skipped", reason="cudnndiag builds attention only for cuDNN 9 and later")
         if not forced and frontend.needs_chosen_engine(problem, (environment.sm or 0) // 10):
-            return replace(
-                attempt, outcome="skipped", reason="only NVIDIA's frontend knows the engine for this head size"
-            )
+            reason = "only NVIDIA's frontend knows the engine for this head size"
+            return replace(attempt, outcome="skipped", reason=reason)
         return None
 
     def by_rules(self, problem: Attention, api: str, environment: Environment) -> Attempt:
@@ -154,9 +147,8 @@ class AttentionPredictions(Predictions[Attention]):
         if found := faults.of_a_launch(problem):
             return replace(attempt, outcome="refused", reason=found[0].message)
         if environment.memory_total and problem.bytes > environment.memory_total:
-            return replace(
-                attempt, outcome="refused", shortage=Shortage("tensors", problem.bytes, environment.memory_total)
-            )
+            shortage = Shortage("tensors", problem.bytes, environment.memory_total)
+            return replace(attempt, outcome="refused", shortage=shortage)
         doubts = {
             "no rule is broken, but there is no cuDNN whose version could be checked": not environment.cudnn_version,
             "only a GPU shows what an engine takes": problem.pinned is not None,

@@ -23,7 +23,6 @@ _MARK_OF_SCALE, _MARK_OF_WINDOW = math.pi, 1 << 50
 _OPTIONAL_ROLES = ("dq_sums", "row_sums")
 # These change the rounding, or what is stored in the padding, and not the result.
 _IMMATERIAL = ("mathPrec", "isDeterministic", "paddingValue", "paddingDataType", "bernoulli_dist_probability")
-_SCRATCH = ("row_sums",)  # which older frontends leave virtual
 Pairs = list[tuple[GraphTensor, GraphTensor]]
 
 
@@ -50,10 +49,9 @@ def plain_scale(scale: float, head_dim: int) -> float | None:
 
 
 def _unverifiable(anatomy: Anatomy, graph: Graph) -> Unverifiable:
-    form = graph.without_arguments().but(nodes=tuple(sorted(graph.nodes, key=repr)))
     paged = any(node.port(f"pageTable{name}") is not None for node in graph.nodes for name in "KV")
     k, v = (None if paged else anatomy.shape(role) for role in "kv")
-    return Unverifiable(anatomy.shape("q"), k, v, anatomy.pass_, anatomy.parts["q"].dtype, form)
+    return Unverifiable(anatomy.shape("q"), k, v, anatomy.pass_, anatomy.parts["q"].dtype, graph.identity())
 
 
 def _guesses(anatomy: Anatomy, graph: Graph) -> Iterator[Attention]:
@@ -204,7 +202,7 @@ def _roles(ours: GraphWithRoles, pairs: Pairs) -> dict[str, int] | None:
 def paired(ours: GraphWithRoles, logged: Graph, results: Iterable[tuple[int, int]]) -> Pairs | None:
     """Each of our tensors with its like in the log, found from the uids of the results. None if the graphs differ."""
     own_makers, logged_makers = makers(ours.graph), makers(logged)
-    scratch = {ours.roles.get(role) for role in _SCRATCH}
+    scratch = ours.roles.get("row_sums")  # which older frontends leave virtual
     pairs: dict[tuple[int, int], None] = {}
     waiting = list(results)
     while waiting:
@@ -212,10 +210,11 @@ def paired(ours: GraphWithRoles, logged: Graph, results: Iterable[tuple[int, int
             continue
         own, other = ours.graph.by_uid[pair[0]], logged.by_uid[pair[1]]
         node, like = own_makers.get(own.uid), logged_makers.get(other.uid)
-        if node and _is_times_one(ours.graph, node) and not (like and _is_scaling(logged, like)):
+        factor = _factor(ours.graph, node)
+        if node and factor and factor.value == 1 and not _factor(logged, like):
             waiting.append((dict(_ports(node))["X"], other.uid))  # a graph without a scale has no node for it
             continue
-        if not _same_shape(own, other) or not (own.uid in scratch or _stored_alike(own, other)):
+        if not _same_shape(own, other) or not (own.uid == scratch or _stored_alike(own, other)):
             return None
         pairs[pair] = None
         if node and like and _same_work(node, like):
@@ -233,14 +232,10 @@ def _ports(node: Node) -> list[tuple[str, int]]:
     return [(name, port) for name, port in node.ports if isinstance(port, int)]
 
 
-def _is_scaling(graph: Graph, node: Node) -> bool:
-    factor = graph.at(node, "B")
-    return node.name == "mul" and factor is not None and factor.by_value
-
-
-def _is_times_one(graph: Graph, node: Node) -> bool:
-    factor = graph.at(node, "B")
-    return _is_scaling(graph, node) and factor is not None and factor.value == 1
+def _factor(graph: Graph, node: Node | None) -> GraphTensor | None:
+    """The scalar that a node multiplies by."""
+    factor = graph.at(node, "B") if node and node.name == "mul" else None
+    return factor if factor and factor.by_value else None
 
 
 def _same_shape(own: GraphTensor, other: GraphTensor) -> bool:

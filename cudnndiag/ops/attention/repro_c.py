@@ -12,12 +12,11 @@ from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.graph import c_source
 from cudnndiag.graph.c_source import literal
 from cudnndiag.ops.attention import inputs
-from cudnndiag.ops.attention.attention import MASKS, Attention
+from cudnndiag.ops.attention.attention import MASKS, SIZES, Attention
 from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, graph_of, mask_graph_of
 
 _ASSUMED_VERSION = "9.19.0"
 _MOST_PRODUCTS = 4e9  # some seconds on one core
-_SIZES = ("batch", "heads", "kv_heads", "length", "kv_length", "head_dim", "value_dim")
 _ROLES = ("q", "k", "v", "do", "bias", "o", "stats", "dq", "dk", "dv")
 
 
@@ -55,7 +54,7 @@ def program(attention: Attention, attempt: Attempt, about: list[str]) -> str:
         "underflow": inputs.underflow(attention),
         "seed": inputs.DROPOUT_SEED,
         "offset": inputs.DROPOUT_OFFSET,
-        **{name: getattr(attention, name) for name in _SIZES},
+        **{name: getattr(attention, name) for name in SIZES},
         **sample._asdict(),
     }
     return Template((data_of("attention") / "repro.c.in").read_text(encoding="utf-8")).substitute(

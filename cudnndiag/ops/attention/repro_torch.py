@@ -1,6 +1,5 @@
 """The nearest PyTorch script. PyTorch decides much for itself, so the script says what it cannot keep."""
 
-from collections.abc import Iterator
 from string import Template
 
 from cudnndiag.core.dtypes import DTYPES
@@ -18,7 +17,7 @@ def _mask_as_bias(attention: Attention) -> bool:
     return bool(shifted or attention.window or attention.padded or (attention.bias and attention.mask != "none"))
 
 
-def _lost(attention: Attention) -> Iterator[str]:
+def _lost(attention: Attention) -> list[str]:
     bias, folded = attention.bias, _mask_as_bias(attention)
     kept_not = {
         "the inputs and the tolerance: these are normal values, under a looser one; --repro c keeps both": True,
@@ -40,7 +39,7 @@ def _lost(attention: Attention) -> Iterator[str]:
         "f32: PyTorch gives cuDNN only f16 and bf16": attention.dtype == "f32",
         "the logged graph and its strides: PyTorch builds its own": attention.graph or attention.strides,
     }
-    yield from (what for what, applies in kept_not.items() if applies)
+    return [what for what, applies in kept_not.items() if applies]
 
 
 def program(attention: Attention, attempt: Attempt, about: list[str]) -> str:
@@ -57,7 +56,7 @@ def program(attention: Attention, attempt: Attempt, about: list[str]) -> str:
         bias_strides=bias.strides if bias else None,
         bias_span=bias.span if bias else 0,
         bias_offset=attention.bias_offset // DTYPES[attention.dtype].bytes,
-        training=attention.stats or attention.pass_ == "bwd",
+        training=attention.trains,
         backward=attention.pass_ == "bwd",
         expected_to_run=attempt.outcome in (*RUNS, *FAULTS, "predicted", "skipped"),
         mask_as_bias=_mask_as_bias(attention),

@@ -22,12 +22,8 @@ _MOST_TRIES = 1000
 
 
 def _options(random: Random) -> dict[str, Any]:
-    batch, kv_heads, length, size = (
-        random.randint(1, 3),
-        random.randint(1, 4),
-        random.choice(_LENGTHS),
-        random.choice(_HEAD_SIZES),
-    )
+    batch, kv_heads = random.randint(1, 3), random.randint(1, 4)
+    length, size = random.choice(_LENGTHS), random.choice(_HEAD_SIZES)
     heads = kv_heads * random.choice((1, 1, 1, 2, 4))
     kv_length = random.choice((length, random.choice(_LENGTHS)))
     options = {

@@ -15,7 +15,7 @@ from cudnndiag.graph.graph import Graph, GraphTensor
 from cudnndiag.graph.nodes import not_lowerable
 from cudnndiag.ops.causes import misaligned_pointer
 from cudnndiag.ops.graph import inputs
-from cudnndiag.ops.graph.reader import Outline, OutlinedNode, OutlinedTensor, as_misaligned
+from cudnndiag.ops.graph.reader import Outline, OutlinedTensor, as_misaligned
 from cudnndiag.ops.interface import Operation, Predictions, Rules, Wording
 
 Shapes = dict[str, Shape]  # by port
@@ -82,17 +82,17 @@ _RULES: dict[str, tuple[Callable[[Shapes], Iterator[Mismatch]], ...]] = {
 }
 
 
-def _of_node(node: OutlinedNode) -> Iterator[Finding]:
+def mismatches(outline: Outline) -> list[Finding]:
+    """Only for a lone node: the nodes of a larger graph were each accepted before it was put together."""
+    if len(outline.nodes) != 1:
+        return []
+    node = outline.nodes[0]
     shapes = {operand.port: operand.shape for operand in node.operands}
     sizes = ", ".join(f"{port.upper()} [{commas(shape)}]" for port, shape in shapes.items())
     for rule in _RULES.get(node.operation, ()):
         for message, remedy in rule(shapes):
-            yield Finding("operand-shapes", message, [f"The node {node.name} has {sizes}."], fixes=[Fix(remedy)])
-
-
-def mismatches(outline: Outline) -> list[Finding]:
-    """Only for a lone node: the nodes of a larger graph were each accepted before it was put together."""
-    return list(_of_node(outline.nodes[0]))[:1] if len(outline.nodes) == 1 else []
+            return [Finding("operand-shapes", message, [f"The node {node.name} has {sizes}."], fixes=[Fix(remedy)])]
+    return []
 
 
 def _stored(subject: Graph | Outline) -> list[GraphTensor | OutlinedTensor]:

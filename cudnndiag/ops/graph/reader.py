@@ -83,12 +83,8 @@ def _operands(sections: list[Section]) -> Iterator[tuple[OutlinedTensor, dict[st
     for name, type_, fields in sections:
         if type_ == _TENSOR and (shape := numbers(fields.get("dimA"))):
             on_device = "true" not in (fields.get("isVirtual"), fields.get("isByVal"))
-            yield (
-                OutlinedTensor(
-                    name.removesuffix("Desc"), logged_dtype(enum_name(fields.get("type"))), shape, on_device
-                ),
-                fields,
-            )
+            dtype = logged_dtype(enum_name(fields.get("type")))
+            yield OutlinedTensor(name.removesuffix("Desc"), dtype, shape, on_device), fields
 
 
 def outline_of(record: Record) -> Outline:

@@ -73,9 +73,7 @@ def _is_overcome(error: _Error, text: str) -> bool:
     if not text.startswith("[cudnn_frontend]", start):
         return False
     step = _NEXT_STEP.search(text, end, end + 20 * _AFTER)
-    if step is None:
-        return False
-    return bool(step["built"] or (step["chosen"] and "nified" in error.reason))
+    return step is not None and bool(step["built"] or (step["chosen"] and "nified" in error.reason))
 
 
 def _note_graphs(text: str, graphs: dict[int, Described | None], observed: Observed) -> dict[int, int]:
@@ -117,7 +115,7 @@ def _errors(text: str) -> Iterator[_Error]:
     for match in _INTRODUCTION.finditer(text):
         if match.start() < end:
             continue
-        start = _start_of_reason(match)
+        start = match.start() if match["hidden"] else match.end()
         following = text[start : start + _AFTER]
         if match["choice"]:
             warning, chosen = _WARNING.search(following, 0, 1200), True
@@ -134,18 +132,12 @@ def _errors(text: str) -> Iterator[_Error]:
         last_frame = "\n".join([*before.splitlines()[-5:], line])
         named = bool(_NAMES_ATTENTION.search(last_frame)) and not _NAMES_OTHER_WORK.search(line)
         certain = bool(match["hidden"] or (known and (named or not known.is_general)))
-        if match["python"]:
-            if not (certain or "fused_attention_stablehlo" in last_frame):
-                continue
-            certain = True
+        if match["python"] and not (certain or "fused_attention_stablehlo" in last_frame):
+            continue
         # PyTorch words only attention's errors so.
-        certain |= named or bool(match["pytorch"] and not _NAMES_OTHER_WORK.search(last_frame))
+        of_pytorch = match["pytorch"] and not _NAMES_OTHER_WORK.search(last_frame)
         end = start + len(line)
-        yield _Error((match.start(), end), reason, certain)
-
-
-def _start_of_reason(match: re.Match[str]) -> int:
-    return match.start() if match["hidden"] else match.end()
+        yield _Error((match.start(), end), reason, bool(certain or named or of_pytorch or match["python"]))
 
 
 def _reason(following: str) -> str:

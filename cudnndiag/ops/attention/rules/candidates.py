@@ -29,14 +29,11 @@ WAY_OUT = Fix(
 _TILE = 64  # the engines work on whole tiles of a head
 
 
-def _needs_attn_mask(attention: Attention) -> bool:
-    return bool(attention.bias or attention.window or attention.padded or attention.mask == "causal-bottom-right")
-
-
 def _keywords(attention: Attention, mask: str = "mask") -> str:
     """What a rewritten PyTorch call must keep, besides the scale."""
+    needs_mask = attention.bias or attention.window or attention.padded or attention.mask == "causal-bottom-right"
     keywords = {
-        f"attn_mask={mask}": _needs_attn_mask(attention),
+        f"attn_mask={mask}": needs_mask,
         "is_causal=True": attention.mask == "causal" and not attention.window and not attention.padded,
         f"dropout_p={attention.dropout:g}": attention.dropout,
         "enable_gqa=True": attention.heads != attention.kv_heads,
@@ -49,11 +46,10 @@ def with_padded_heads(attention: Attention, multiple: int = HEAD_MULTIPLE) -> Ca
     more, more_values = -size % multiple, -value_size % multiple
     sizes = listing(dict.fromkeys((size + more, value_size + more_values)))
     scale = f"{attention.scale:g}" if attention.scale is not None else f"{size}**-0.5"
+    padded = attention.resized(head_dim=size + more, value_dim=value_size + more_values)
     return Candidate(
         f"pad the head size with zeros to {sizes}, and keep the scale",
-        attention.resized(head_dim=size + more, value_dim=value_size + more_values).but(
-            scale=attention.effective_scale
-        ),
+        padded.but(scale=attention.effective_scale),
         f"pad the last axis of q and k by {more} and of v by {more_values}, and cut o back to {value_size}",
         f"{_SDPA}(F.pad(q, (0, {more})), F.pad(k, (0, {more})), "
         f"F.pad(v, (0, {more_values})), scale={scale}{_keywords(attention)})[..., :{value_size}]",
@@ -124,12 +120,11 @@ def with_band_as_bias(attention: Attention) -> Candidate:
     diagonal = keys - length if attention.mask == "causal-bottom-right" else 0
     cuts = [] if attention.mask == "none" else [("tril", diagonal)]
     cuts += [("triu", diagonal - attention.window + 1)] if attention.window else []
+    visible = f"torch.ones({length}, {keys}, dtype=torch.bool, device=q.device)"
     in_jax = f"jnp.ones(({length}, {keys}), bool)"
     for name, at in cuts:
+        visible += f".{name}({at})"
         in_jax = f"jnp.{name}({in_jax}, {at})"
-    visible = f"torch.ones({length}, {keys}, dtype=torch.bool, device=q.device)" + "".join(
-        f".{name}({at})" for name, at in cuts
-    )
     leading = (attention.bias or (1, 1))[:2]
     # With lengths of its own, each item has its own diagonal.
     if attention.padded and attention.mask == "causal-bottom-right":
@@ -240,6 +235,8 @@ def with_other_backward(attention: Attention) -> Candidate:
 
 def variations(attention: Attention) -> list[Candidate]:
     """One change at a time. Those that keep the result come first."""
+    if attention.dtype == "f32":
+        return with_16_bits(attention.unpinned())
     candidates = [with_heuristics(attention)]
     attention = attention.unpinned()
     if attention.bias:
@@ -250,13 +247,11 @@ def variations(attention: Attention) -> list[Candidate]:
     candidates.append(with_other_layout(attention))
     if attention.heads > attention.kv_heads:
         candidates.append(with_repeated_heads(attention))
-    if attention.head_dim % 64 or attention.value_dim % 64:
-        candidates.append(with_padded_heads(attention, 64))
+    if attention.head_dim % _TILE or attention.value_dim % _TILE:
+        candidates.append(with_padded_heads(attention, _TILE))
     if attention.mask != "none" or attention.window:
         candidates.append(with_band_as_bias(attention))
     candidates.append(with_batch(attention, 1))
-    if attention.dtype == "f32":
-        return with_16_bits(attention)
     return [each for each in candidates + with_16_bits(attention) if each.problem != attention.rebuilt()]
 
 

@@ -7,7 +7,6 @@ from cudnndiag.core.dtypes import DTYPES
 from cudnndiag.core.results.finding import Candidate, Finding, Fix, Severity
 from cudnndiag.core.tensor import Tensor
 from cudnndiag.core.words import commas, plural
-from cudnndiag.graph.graph import Graph
 from cudnndiag.ops.attention.anatomy import anatomy_of
 from cudnndiag.ops.attention.attention import Attention, Sketch, Unverifiable
 from cudnndiag.ops.attention.rules import candidates
@@ -150,7 +149,7 @@ def _backward(subject: Attention | Sketch) -> _Backward | None:
         bias_rows = subject.bias[2] if subject.bias else None
         return _Backward(subject.length, subject.kv_length, bias_rows, masked, subject.deterministic)
     graph = subject.form if isinstance(subject, Unverifiable) else None
-    if not isinstance(graph, Graph) or (anatomy := anatomy_of(graph)) is None:
+    if graph is None or (anatomy := anatomy_of(graph)) is None:
         return None
     masked = "kv_lengths" in anatomy.parts or any(node.name == "binary select" for node in graph.nodes)
     bias_rows = anatomy.shape("bias")[2] if "bias" in anatomy.parts else None

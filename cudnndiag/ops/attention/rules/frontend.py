@@ -98,10 +98,8 @@ def _masks(attention: Attention) -> Iterator[Finding]:
         mends = [candidates.with_band_as_bias(attention)]
         if attention.length == attention.kv_length and not attention.padded:
             summary = "use the plain causal mask, which is the same for equal lengths"
-            plain = attention.rebuilt(mask="causal")
-            mends.insert(
-                0, Candidate(summary, plain, "align the diagonal top left", "is_causal=True", jax="is_causal=True")
-            )
+            plain, flag = attention.rebuilt(mask="causal"), "is_causal=True"
+            mends.insert(0, Candidate(summary, plain, "align the diagonal top left", flag, jax=flag))
         yield Finding("mask-combination", message, candidates=mends)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cudnndiag.install import elf
@@ -12,8 +12,8 @@ WINDOWS = sys.platform == "win32"
 SEARCH_VARIABLE = "PATH" if WINDOWS else "LD_LIBRARY_PATH"
 
 
-def search_path(environ: Mapping[str, str] = os.environ) -> list[Path]:
-    return [Path(entry).absolute() for entry in environ.get(SEARCH_VARIABLE, "").split(os.pathsep) if entry]
+def search_path() -> list[Path]:
+    return [Path(entry).absolute() for entry in os.environ.get(SEARCH_VARIABLE, "").split(os.pathsep) if entry]
 
 
 def preloaded() -> list[str]:

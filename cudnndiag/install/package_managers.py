@@ -26,7 +26,7 @@ def pip_install(python: Interpreter, site: Path | None, wanted: Sequence[str], r
     pip = f"{shell_path(owner or python.executable)} -m pip"
     if site and owner is None:
         return _into_plain_folder(pip, site, requirements, replaced)
-    user = " --user" if site and _is_among(site, [python.user_site]) else ""
+    user = " --user" if site and is_among(site, [python.user_site]) else ""
     install = f"{pip} install --force-reinstall --no-deps{user}"
     if not replaced:
         return f"{install} {requirements}"
@@ -51,13 +51,13 @@ def _staged(*steps: str) -> str:
     return " && ".join(["fetched=$(mktemp -d)", *steps, 'rm -r "$fetched"'])
 
 
-def _is_among(folder: Path, others: Sequence[Path | None]) -> bool:
+def is_among(folder: Path, others: Sequence[Path | None]) -> bool:
     return any(other and other.resolve() == folder.resolve() for other in others)
 
 
 def _owner_of(site: Path, python: Interpreter) -> str | None:
     """The interpreter whose pip manages a folder."""
-    if _is_among(site, [*python.site_folders, python.user_site]):
+    if is_among(site, [*python.site_folders, python.user_site]):
         return python.executable
     prefix = site.parent.parent.parent
     is_environment = (prefix / "pyvenv.cfg").is_file() or (prefix / "conda-meta").is_dir()

@@ -148,7 +148,7 @@ class Survey:
 
     @cached_property
     def wheels(self) -> list[wheels.Wheel]:
-        return wheels.cudnn_wheels(self.site) if self.site else []
+        return wheels.cudnn_wheels(self.site)
 
     @cached_property
     def version(self) -> str | None:

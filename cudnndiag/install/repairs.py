@@ -44,10 +44,9 @@ def keep_one_wheel(survey: Survey, cuda: int | None) -> Fix:
 
 def other_cudnn(survey: Survey, summary: str, cuda: int, specifier: str, release: str) -> Fix:
     """Another version or build in this one's place. `release` describes the framework that would bring it along."""
-    if asked := requirements_on(survey):
-        return Fix(f"install a release of {asked[0].framework} {release}; changing its cuDNN alone can break it")
-    if survey.copy.linked_by:
-        return Fix(f"install a release of {wheels.PYTORCH} {release}; changing its cuDNN alone can break it")
+    if (asked := requirements_on(survey)) or survey.copy.linked_by:
+        framework = asked[0].framework if asked else wheels.PYTORCH
+        return Fix(f"install a release of {framework} {release}; changing its cuDNN alone can break it")
     wanted = f"nvidia-cudnn-cu{cuda}{specifier}"
     if survey.site is None:  # a wheel would not take this copy's place
         return Fix(f"{summary}, in the way that this one was installed")
@@ -63,9 +62,10 @@ def for_framework(survey: Survey, asked: CudnnRequirement, everyones: list[Cudnn
     site = _cudnn_site(survey.python)
     command = _install_cudnn(survey.python, site, asked.requirement, asked.cuda)
     install = Fix(f"install what {asked.asker} asks for", command)
-    if survey.copy.source not in (SEARCH_VARIABLE, "LD_PRELOAD") or _is_own_site(survey):
+    by_variable = survey.copy.source in (SEARCH_VARIABLE, "LD_PRELOAD")
+    if not by_variable or (survey.site and package_managers.is_among(survey.site, survey.python.folders)):
         return [install]
-    present = wheels.cudnn_wheels(site) if site else []
+    present = wheels.cudnn_wheels(site)
     suits = any(wheel.name == asked.wheel.name and wheel.version in asked.wheel.specifier for wheel in present)
     take_out = without_folder(survey.copy.folder, survey.copy.source)
     return [take_out] if suits else [take_out, install]
@@ -136,10 +136,6 @@ def _as_spelled(entry: str) -> str:
     return "~/" + shlex.quote(entry.removeprefix(home)) if entry.startswith(home) else shlex.quote(entry)
 
 
-def _is_own_site(survey: Survey) -> bool:
-    return any(survey.site and survey.site.resolve() == folder.resolve() for folder in survey.python.folders)
-
-
 def _cudnn_site(python: Interpreter) -> Path | None:
     return next((folder for folder in python.folders if wheels.cudnn_wheels(folder)), None)
 
@@ -157,7 +153,7 @@ def _install_cudnn(python: Interpreter, site: Path | None, wanted: str, cuda: in
         for kind in _COMPANIONS
         if not any(wheels.installed(folder, _companion_name(kind, cuda)) for folder in folders)
     ]
-    return package_managers.pip_install(python, site, [wanted, *lacking], wheels.cudnn_wheels(site) if site else [])
+    return package_managers.pip_install(python, site, [wanted, *lacking], wheels.cudnn_wheels(site))
 
 
 def _companion_name(kind: str, cuda: int) -> str:

@@ -26,9 +26,7 @@ _FRAMEWORKS = {
 
 def describe_machine(environment: Environment, has_gpu: bool) -> None:
     environment.operating_system = operating_system()
-    environment.driver_release = _driver_in_files()
-    if has_gpu and not environment.driver_release:
-        environment.driver_release = _driver_from_nvml()
+    environment.driver_release = _driver_in_files() or (_driver_from_nvml() if has_gpu else None)
 
 
 def operating_system() -> str:

@@ -96,10 +96,8 @@ def _distributions(folders: Iterable[Path], pattern: str) -> Iterator[tuple[Whee
         for entry in files_in(folder):
             name, _, version = entry.removesuffix(".dist-info").partition("-")
             if entry.endswith(".dist-info") and re.fullmatch(pattern, canonicalize_name(name)):
-                yield (
-                    Wheel(canonicalize_name(name), version, folder / entry / "RECORD"),
-                    Distribution.at(folder / entry),
-                )
+                wheel = Wheel(canonicalize_name(name), version, folder / entry / "RECORD")
+                yield wheel, Distribution.at(folder / entry)
 
 
 def _requirement_on(pattern: str, distribution: "Distribution") -> "Requirement | None":
@@ -124,8 +122,8 @@ def installed(site: Path, pattern: str) -> list[Wheel]:
     return [wheel for wheel, _ in _distributions([site], pattern)]
 
 
-def cudnn_wheels(site: Path) -> list[Wheel]:
-    return installed(site, _CUDNN)
+def cudnn_wheels(site: Path | None) -> list[Wheel]:
+    return installed(site, _CUDNN) if site else []
 
 
 def cudnn_requirements(folders: Sequence[Path]) -> list[CudnnRequirement]:

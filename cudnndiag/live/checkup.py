@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.results.finding import Finding, merged, tool_fault
+from cudnndiag.core.results.finding import Finding, errors_in, merged, tool_fault
 from cudnndiag.install import wheels
 from cudnndiag.install.inventory import Inventory, take_inventory
 from cudnndiag.install.parts import Survey
@@ -110,7 +110,7 @@ class Checkup:
 
     @property
     def errors(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "error"]
+        return errors_in(self.findings)
 
 
 def with_installation(
@@ -126,7 +126,7 @@ def with_installation(
     if not checkup.errors:
         return findings
     replaced = [each for each in suspect if each.code in FOLLOW_ONS or each.category == "undetermined"]
-    ran = all(finding.severity != "error" for finding in suspect)
+    ran = not errors_in(suspect)
     causes = merged(checkup.errors)
     for cause in causes:
         cause.severity = "warning" if ran and cause.code not in _OF_A_LACK else "error"

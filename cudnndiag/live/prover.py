@@ -62,16 +62,13 @@ class Prover:
             self._narrow_down(finding, problems[0], finding.cases[0])
         elif finding.candidates and not finding.fixes and finding.severity == "error":
             # The pinned algorithm or engine may not take the mended problem; failing that, any change will do.
-            unpinned = [
-                replace(
-                    each, summary=f"{each.summary}, and let cuDNN choose how to run it", problem=each.problem.unpinned()
-                )
+            freely = "and let cuDNN choose how to run it"
+            finding.candidates = [
+                replace(each, summary=f"{each.summary}, {freely}", problem=each.problem.unpinned())
                 for each in finding.candidates
                 if each.problem.pinned is not None
             ]
-            finding.candidates = unpinned + [
-                each for problem in problems for each in single_changes(problem, environment)
-            ]
+            finding.candidates += [each for problem in problems for each in single_changes(problem, environment)]
             self._offer(finding, problems, 1)
             if not finding.fixes:
                 finding.details.append(

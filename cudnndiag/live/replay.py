@@ -115,7 +115,7 @@ def judge(diagnosis: Diagnosis, logged: Case, again: Rerun, session: Session, pr
     logged.attempts += [attempt for case in live for attempt in case.attempts]
     if logged.suspects:
         _clear_suspects(logged, diagnosis.environment.sm in (None, session.environment.sm))
-    own = [finding for finding in diagnosis.findings if finding.concerns(logged) and finding.severity == "error"]
+    own = [finding for finding in errors_in(diagnosis.findings) if finding.concerns(logged)]
     fails_here = any(case.verdict == "failed" for case in live)
     found: list[Finding] = []
     if outcome is not Replay.UNVERIFIED and fails_here and (session.on_gpu or not was_healthy):

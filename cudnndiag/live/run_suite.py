@@ -7,7 +7,7 @@ from operator import length_hint
 from cudnndiag.core.kinds import WITH_COMMANDS
 from cudnndiag.core.results.diagnosis import Diagnosis, NothingDone, OfSuite, Progress
 from cudnndiag.core.results.evidence import FAULTS, Case
-from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.finding import Finding, errors_in, merged
 from cudnndiag.core.results.verdict import counts_as, worst
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.suites import Layer
@@ -27,8 +27,6 @@ _MOST_JOBS = 5  # more gain nothing, since the driver makes and frees their cont
 class _SuiteRun:
     def __init__(self, session: Session, every: bool, baseline: Baseline | None, trace_all: bool) -> None:
         self._session, self._every, self._baseline, self._trace_all = session, every, baseline, trace_all
-        self.cases: list[Case] = []
-        self.findings: list[Finding] = []
         self._investigated = 0
 
     def case(self, session: Session, problem: Problem, layer: Layer) -> Case:
@@ -45,8 +43,7 @@ class _SuiteRun:
     def _is_excused(self, case: Case) -> bool:
         return self._baseline is not None and self._baseline.excuses(case, self._session.environment)
 
-    def judge(self, layer: Layer, own: list[Case]) -> None:
-        self.cases += own
+    def judge(self, layer: Layer, own: list[Case]) -> list[Finding]:
         if layer.places:
             for case, problem in zip(own, layer.problems, strict=True):
                 case.where = list(layer.places[problem])
@@ -64,7 +61,7 @@ class _SuiteRun:
             if foreseen or (case.in_baseline and finding.severity != "note"):
                 finding.severity = "note"
                 finding.details.append("This is as the suite expects." if foreseen else "The baseline has this too.")
-        self.findings += findings
+        return findings
 
     def _against_expectation(self, layer: Layer, own: list[Case], findings: list[Finding]) -> list[Finding]:
         """A layer fails, or shows a code, if any of its passes does."""
@@ -72,7 +69,7 @@ class _SuiteRun:
         met = verdict == "failed" if layer.expect == "failed" else any(each.code == layer.expect for each in findings)
         # Expecting a warning does not excuse a failure of another kind.
         if met and layer.expect != "failed" and verdict == "failed":
-            met = any(each.code == layer.expect and each.severity == "error" for each in findings)
+            met = any(each.code == layer.expect for each in errors_in(findings))
         # Wrong values, a crash or a hang are excused only by their own code, and a hang not even by "failed".
         for case in own:
             named = any(each.code == layer.expect and each.concerns(case) for each in findings)
@@ -84,7 +81,7 @@ class _SuiteRun:
             case.as_expected = met
         if met:
             return []
-        shown = next((each.code for each in findings if each.severity == "error"), "no failure")
+        shown = next((each.code for each in errors_in(findings)), "no failure")
         wanted = "a failure" if layer.expect == "failed" else layer.expect
         return [Finding("unexpected-result", f"the suite expects {wanted}, but there is {shown}", cases=list(own))]
 
@@ -128,13 +125,12 @@ def run_suite(
         [Case(problem, name=layer.name, expected=layer.expect) for problem in layer.problems] for layer in layers
     ]
     interrupted = possible and not _run_all(run, session, layers, results, jobs, progress)
-    for layer, own in zip(layers, results, strict=True):
-        run.judge(layer, own)
-    cases, findings = run.cases, merged(run.findings)
+    cases = [case for own in results for case in own]
+    findings = merged([each for layer, own in zip(layers, results, strict=True) for each in run.judge(layer, own)])
     try:
         if not interrupted:
             findings = blamed(findings, session, cases)
-            Prover(session).prove([each for each in findings if each.severity == "error"][:_MOST_INVESTIGATED])
+            Prover(session).prove(errors_in(findings)[:_MOST_INVESTIGATED])
     except KeyboardInterrupt:
         interrupted = True
         session.worker.stop()

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from functools import cached_property
 from os import PathLike
-from types import TracebackType
 from typing import Any, cast
 
 from cudnndiag.core.errors import InputError
@@ -93,9 +92,7 @@ class Session:
     def __enter__(self) -> "Session":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.worker.close()
 
     @cached_property

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import combinations, permutations
 
 from cudnndiag.core.results.diagnosis import Diagnosis, Progress
 from cudnndiag.core.results.evidence import FAULTS, Case
-from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.core.subjects import LayerPass
 from cudnndiag.core.words import listing
 from cudnndiag.live.session import Session
@@ -41,7 +42,7 @@ class Shrinker:
         self._recurs: dict[LayerPass, bool] = {self.original: True}
 
     def _failure_of(self, case: Case) -> tuple[str, str | None] | None:
-        errors = [each for each in diagnose(case, self._session.environment) if each.severity == "error"]
+        errors = errors_in(diagnose(case, self._session.environment))
         return (errors[0].code, errors[0].status) if errors and case.verdict == "failed" else None
 
     def _run(self, problem: LayerPass) -> Case | None:
@@ -65,7 +66,7 @@ class Shrinker:
         return case is not None
 
     def shrink(self) -> None:
-        try:
+        with suppress(_OutOfTimeError):
             for name in self._simplifier.plainer(self._problem):
                 if simpler := self._simplifier.plainer(self._problem).get(name):
                     self._adopt(simpler)
@@ -78,8 +79,6 @@ class Shrinker:
             if not any(attempt.shortage for attempt in self.smallest.attempts):  # a wider type lacks memory too
                 for other in self._simplifier.swapped(self._problem).values():
                     self._run(other)
-        except _OutOfTimeError:
-            pass
 
     def _lower_each(self) -> None:
         # Coarse steps first, since a trial can take a second and the time may run out.
@@ -152,7 +151,7 @@ def add_smallest(
     diagnosis: Diagnosis, runs: list[tuple[Session, Diagnosis]], seconds: float, progress: Progress
 ) -> None:
     """For the report's leading failure."""
-    finding = next((each for each in diagnosis.findings if each.severity == "error" and each.cases), None)
+    finding = next((each for each in errors_in(diagnosis.findings) if each.cases), None)
     if finding is None:
         diagnosis.notices.append("Nothing failed, so there was nothing to minimize.")
         return

@@ -182,7 +182,7 @@ def _of_passes(cases: Sequence[Case], executed: bool) -> str:
     operation = operation_of(cases[0].conv)
     passes_in_all = len(operation.wording.pass_titles)
 
-    def passes(chosen: list[Case]) -> str:
+    def passes(chosen: Sequence[Case]) -> str:
         if len({case.conv.kind for case in cases}) > 1:
             return f"{len(chosen)} of {len(cases)} passes"
         names = [operation.pass_title(case.conv) for case in chosen]
@@ -203,10 +203,10 @@ def _of_passes(cases: Sequence[Case], executed: bool) -> str:
     if unknown := [case for case in cases if not case.working]:
         return f"it is not known whether {passes(unknown)} would run"
     if not executed:
-        return f"predicted to run: {passes(list(cases))}"
+        return f"predicted to run: {passes(cases)}"
     if all(case.verdict == "ok" for case in cases):
-        return f"{passes(list(cases))} ran and gave the right values"
-    return f"{passes(list(cases))} ran, but values were not checked"
+        return f"{passes(cases)} ran and gave the right values"
+    return f"{passes(cases)} ran, but values were not checked"
 
 
 def _of_suite(diagnosis: Diagnosis, topic: OfSuite) -> str:

@@ -33,10 +33,10 @@ def time_problem(session: Session, problem: Problem) -> Timing | None:
     return next((each.timing for each in _sampled(session, problem, None)), None)
 
 
-def time_in_turns(entrants: Sequence[tuple[Session, Problem]], turns: int = TURNS) -> list[Timing | None]:
+def time_in_turns(entrants: Sequence[tuple[Session, Problem]]) -> list[Timing | None]:
     """Each gets a turn before any gets its next, so that a drift of the GPU's speed falls on all alike."""
     taken: list[list[Timing | None]] = [[] for _ in entrants]
-    for _ in range(turns):
+    for _ in range(TURNS):
         for own, (session, problem) in zip(taken, entrants, strict=True):
             if None not in own:
                 own.append(time_problem(session, problem))

@@ -14,7 +14,7 @@ from cudnndiag.core.results.evidence import (
     Environment,
     Verdict,
 )
-from cudnndiag.core.results.finding import Finding, Severity, with_heuristics
+from cudnndiag.core.results.finding import Finding, Severity, errors_in, with_heuristics
 from cudnndiag.core.subjects import Problem, Subject, Unknown
 from cudnndiag.core.words import shorten, with_article
 from cudnndiag.ops.causes import (
@@ -63,8 +63,8 @@ def diagnose(case: Case, environment: Environment) -> list[Finding]:
         findings = _doubts(problem, [each for each in case.having("skipped") if each.by == "rules"], environment)
     advice = operation_of(problem).rules.advice(case, problem, findings, environment)
     advice += known_faults.matches(problem, case.attempts, environment)
-    covered = {finding.code for finding in findings if finding.severity == "error"}
-    if any(finding.severity == "error" for finding in advice):  # the other faults only follow from it
+    covered = {finding.code for finding in errors_in(findings)}
+    if errors_in(advice):  # the other faults only follow from it
         for finding in findings:
             finding.candidates = []
         if findings:
@@ -108,11 +108,10 @@ def _one_api_only(problem: Problem, case: Case, environment: Environment) -> lis
 def _refusals(problem: Problem, attempts: list[Attempt], environment: Environment) -> list[Finding]:
     # The graph API first: it refuses less, so what stops it is the more basic fault.
     apis = sorted({attempt.api or "graph" for attempt in attempts})
-    by_api = [
+    leading, *others = [
         _explain(problem, [attempt for attempt in attempts if (attempt.api or "graph") == api], environment)
         for api in apis
     ]
-    leading, *others = by_api
     for finding in leading:
         twin = next((other for findings in others for other in findings if other.code == finding.code), None)
         if twin and tells(twin.reason) and not tells(finding.reason):

@@ -51,10 +51,8 @@ def _from_elsewhere(survey: Survey, inventory: Inventory, other: Path, reinstall
         finding.details.append("PyTorch's RPATH finds its own libcudnn, but cuDNN then looks for these parts itself.")
 
     lacking = {name for name in files if not (folder / name).exists()}
-    if version_tuple(survey.version or "") < TENSOR_IR_SHIPPED_FROM:
-        never_shipped = lacking & {survey.file_name(TENSOR_IR)}
-    else:
-        never_shipped = set()
+    ships_tensor_ir = version_tuple(survey.version or "") >= TENSOR_IR_SHIPPED_FROM
+    never_shipped = set() if ships_tensor_ir else lacking & {survey.file_name(TENSOR_IR)}
     if never_shipped == files.keys() and all(part.error for part in inventory.parts if part.name in files):
         finding.severity = "warning"
         finding.details.append("It does not load there, and this cuDNN goes on without it.")
@@ -88,18 +86,14 @@ def _mixed(mismatched: list[Part], inventory: Inventory, reinstall: Fix) -> Find
 
 def _unloadable(part: Part, reinstall: Fix) -> Finding:
     error = part.error or ""
-    needs = _NEEDS.search(error)
+    needs, details = _NEEDS.search(error), [shorten(error, 300)]
     if needs is None or "cudnn" in needs[1]:
-        return Finding("broken-library", f"{part.name} does not load", [shorten(error, 300)], fixes=[reinstall])
-    package = _SYSTEM_PACKAGES.get(needs[1])
-    fix = (
-        Fix(f"install {needs[1]}", f"sudo apt-get install {package}")
-        if package
-        else Fix(f"install the package that has {needs[1]}")
-    )
-    return Finding(
-        "missing-dependency", f"{needs[1]} is missing, so cuDNN does not load", [shorten(error, 300)], fixes=[fix]
-    )
+        return Finding("broken-library", f"{part.name} does not load", details, fixes=[reinstall])
+    if package := _SYSTEM_PACKAGES.get(needs[1]):
+        fix = Fix(f"install {needs[1]}", f"sudo apt-get install {package}")
+    else:
+        fix = Fix(f"install the package that has {needs[1]}")
+    return Finding("missing-dependency", f"{needs[1]} is missing, so cuDNN does not load", details, fixes=[fix])
 
 
 def dependencies(survey: Survey, inventory: Inventory, needs_nvrtc: bool) -> Iterator[Finding]:
@@ -125,12 +119,8 @@ def wheel_conflict(survey: Survey, requirements: list[CudnnRequirement], cuda: i
     details = [f"The files there now are {wheel.name}'s." for wheel in survey.wheels if cuda_of(wheel.name) == cuda][:1]
     details += [f"{asked.asker} asks for {asked.requirement}." for asked in requirements]
     both = listing(wheel.requirement for wheel in survey.wheels)
-    yield Finding(
-        "wheel-conflict",
-        f"{both} both install {survey.copy.library.name} and its parts",
-        details,
-        fixes=[repairs.keep_one_wheel(survey, cuda)],
-    )
+    message = f"{both} both install {survey.copy.library.name} and its parts"
+    yield Finding("wheel-conflict", message, details, fixes=[repairs.keep_one_wheel(survey, cuda)])
 
 
 def modified(

@@ -8,8 +8,7 @@ from cudnndiag.core.results.evidence import Environment
 from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.words import shorten
 from cudnndiag.install.locate import Interpreter
-from cudnndiag.ops import causes
-from cudnndiag.ops.causes import loader_failure
+from cudnndiag.ops.causes import loader_failure, self_explaining
 from cudnndiag.rules.attempts.allocation import page_cache_advice
 
 RUN_DOCTOR = Fix("check the installation", "cudnndiag doctor", is_next_step=True)
@@ -51,7 +50,7 @@ def failure(event: StartFailure, environment: Environment, library: Path | None)
         return finding
     finding = (
         loader_failure(f"{message}\n{event.get('output', '')}")
-        or causes.self_explaining(event.get("status"), reason)
+        or self_explaining(event.get("status"), reason)
         or _unexplained(stage, reason, library)
     )
     if finding.code == "out-of-memory":

@@ -1,7 +1,7 @@
 """Whether a whole installation suits its surroundings: the frameworks, the driver, the GPU and the environment."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -167,11 +167,11 @@ def little_memory(environment: Environment) -> Iterator[Finding]:
         )
 
 
-def variables(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
+def variables() -> Iterator[Finding]:
     for name, effect in _VARIABLES.items():
-        if name not in environ:
+        if name not in os.environ:
             continue
-        value = environ[name]
+        value = os.environ[name]
         finding = Finding("environment-variable", f"{name}={shorten(value, 200)} {effect}", severity="note")
         if name == "CUDA_VISIBLE_DEVICES" and value.strip() in ("", "-1"):
             finding.message, finding.severity = f"{name}={value} hides every GPU", "warning"
@@ -183,14 +183,9 @@ def variables(environ: Mapping[str, str] = os.environ) -> Iterator[Finding]:
 
 
 def known_faults(environment: Environment) -> Iterator[Finding]:
-    faults = list(faults_of(environment))
-    if faults:
+    if faults := list(faults_of(environment)):
         details = [(f"on sm{fault['sm']}, " if "sm" in fault else "") + fault["effect"] for fault in faults]
-        fix = Fix(
-            "verify your own program's operations",
-            "cudnndiag run --replay -- python your_program.py",
-            is_next_step=True,
-        )
-        yield Finding(
-            "known-fault", f"cuDNN {environment.cudnn_version} has known faults", details, "warning", fixes=[fix]
-        )
+        command = "cudnndiag run --replay -- python your_program.py"
+        fix = Fix("verify your own program's operations", command, is_next_step=True)
+        message = f"cuDNN {environment.cudnn_version} has known faults"
+        yield Finding("known-fault", message, details, "warning", fixes=[fix])

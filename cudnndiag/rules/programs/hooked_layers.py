@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.results.evidence import Case
-from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.logs.hook_notes import Hooked, Sighting, Site
@@ -66,7 +66,7 @@ def with_raised_sizes(as_read: Observed) -> Observed:
         problems = [each for each in passes_of(raised) if isinstance(each, Problem)]
         if (
             not problems
-            or not _is_cudnns(raised)
+            or not _read(raised).failures  # the error is not cuDNN's
             or any(is_about(raised, each.described.subject) and not each.searching for each in own)
         ):
             continue
@@ -84,10 +84,6 @@ def with_raised_sizes(as_read: Observed) -> Observed:
     return observed
 
 
-def _is_cudnns(raised: Sighting) -> bool:
-    return bool(_read(raised).failures)
-
-
 def _read(raised: Sighting) -> Observed:
     try:
         return read_text(raised.facts["message"], readers())
@@ -100,7 +96,7 @@ def place(observed: Observed, sites: Sites, cases: list[Case], findings: list[Fi
     for case in cases:
         if own := sites.of(case.conv):
             case.where = list(dict.fromkeys(where for site in own for _, where in site.places))
-    for finding in (each for each in findings if each.severity == "error"):
+    for finding in errors_in(findings):
         raised = [each for each in observed.hooked.raised.values() if _caused(each, finding)]
         places = (
             [where for each in raised for where in each.places]

@@ -141,11 +141,8 @@ def _fault(sighting: Sighting) -> Finding:
     counted = f"On the program's own tensors, of {plural(facts['elements'], 'element')}"
     if facts["kind"] == "nan":
         message = f"{who} gives NaN or infinity for {what}, though its inputs and the true result are finite"
-        return Finding(
-            "nan-output",
-            message,
-            [f"{counted} {facts['not_finite']:,} are not finite. True values reach {facts['peak']:.3g}."],
-        )
+        details = [f"{counted} {facts['not_finite']:,} are not finite. True values reach {facts['peak']:.3g}."]
+        return Finding("nan-output", message, details)
     error = f"They are off by up to {facts['error']:.3g}, on values up to {facts['peak']:.3g}."
     return Finding(
         "wrong-result", f"{who} gives wrong values for {what}", [f"{counted} {facts['wrong']:,} are wrong. {error}"]
@@ -163,12 +160,8 @@ def _overflow(sighting: Sighting, what: str, dtype: str) -> Finding:
     message = f"{what} overflows: its true value reaches {facts['largest']:.3g}, {reach}"
     finding = Finding("overflow", message, [*_outline(sighting), f"{blame} Later NaNs follow from this."])
     if dtype == "f16":
-        finding.fixes.append(
-            Fix(
-                "use bf16, which has the range of f32",
-                pytorch='with torch.autocast("cuda", torch.bfloat16): y = model(x)',
-            )
-        )
+        in_bf16 = 'with torch.autocast("cuda", torch.bfloat16): y = model(x)'
+        finding.fixes.append(Fix("use bf16, which has the range of f32", pytorch=in_bf16))
     if "fwd" in sighting.passes:
         finding.fixes.append(Fix("scale this layer's input or weights down, or normalise its input"))
     else:

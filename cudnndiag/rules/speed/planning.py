@@ -32,8 +32,9 @@ _CAUSE = (
 class _Layer:
     """All shapes in which one process planned one layer, in the order in which they came."""
 
+    first: Problem
+    sizes: InputSizes  # of the first
     shapes: dict[tuple[tuple[str, int], ...], list[Planning]] = field(default_factory=dict)  # one for each pass
-    first: Problem | None = None
 
     def values(self, name: str) -> list[int]:
         return list(dict.fromkeys(dict(shape)[name] for shape in self.shapes))
@@ -70,15 +71,11 @@ def changing_shapes(observed: Observed, cases: Mapping[Subject, Case]) -> list[F
     """One finding for each kind of operation, from the process that lost the most time."""
     by_process: dict[str, dict[tuple[str, Hashable], _Layer]] = {}
     for problem, entry in observed.entries.items():
-        sizes = (
-            operation_of(problem).speed.input_sizes(problem)
-            if isinstance(problem, Problem) and entry.planning
-            else None
-        )
-        if sizes is None or not isinstance(problem, Problem):
+        if not isinstance(problem, Problem) or not entry.planning:
             continue
+        sizes = operation_of(problem).speed.input_sizes(problem)
         for process, planning in entry.planning.items():
-            if planning.searches:
+            if sizes is not None and planning.searches:
                 _note(by_process.setdefault(process, {}), problem, sizes, planning)
     by_kind: dict[str, list[list[_Layer]]] = {}
     for layers in by_process.values():
@@ -88,7 +85,7 @@ def changing_shapes(observed: Observed, cases: Mapping[Subject, Case]) -> list[F
 
 
 def _note(layers: dict[tuple[str, Hashable], _Layer], problem: Problem, sizes: InputSizes, planning: Planning) -> None:
-    layer = layers.setdefault((problem.kind, (sizes.layer, *sizes.sizes)), _Layer(first=problem))
+    layer = layers.setdefault((problem.kind, (sizes.layer, *sizes.sizes)), _Layer(problem, sizes))
     layer.shapes.setdefault(tuple(sizes.sizes.items()), []).append(planning)
 
 
@@ -124,9 +121,6 @@ def _bucket(values: list[int], may_grow: bool) -> tuple[int, int]:
 
 def _finding(layers: list[_Layer], processes: int, cases: Mapping[Subject, Case]) -> Finding:
     first, problem = layers[0], layers[0].first  # the nearest to the program's input
-    assert problem is not None
-    sizes = operation_of(problem).speed.input_sizes(problem)
-    assert sizes is not None
     again = [planning for layer in layers for planning in layer.again]
     searches, seconds = sum(each.searches for each in again), _seconds(layers)
     plans, tuned = sum(each.plans for each in again), any(each.tuned for each in again)
@@ -152,14 +146,14 @@ def _finding(layers: list[_Layer], processes: int, cases: Mapping[Subject, Case]
         )
     if processes > 1:
         details.append(f"The same happens in {plural(processes, 'process')}. These figures are of the slowest.")
-    steps = {name: _bucket(first.values(name), name == sizes.growing) for name in first.varying}
+    steps = {name: _bucket(first.values(name), name == first.sizes.growing) for name in first.varying}
     padding = listing(
         f"the {name} to a multiple of {step:,} ({plural(count, 'size')} here)" for name, (step, count) in steps.items()
     )
     finding = Finding("changing-shapes", message, details, "warning")
-    finding.cases = [cases[layer.first] for layer in layers[:_MOST_CASES] if layer.first and layer.first in cases]
+    finding.cases = [cases[layer.first] for layer in layers[:_MOST_CASES] if layer.first in cases]
     multiples = {name: step for name, (step, _) in steps.items()}
-    finding.fixes = sizes.against_replanning(f"pad {padding}", multiples, tuned)
+    finding.fixes = first.sizes.against_replanning(f"pad {padding}", multiples, tuned)
     return finding
 
 

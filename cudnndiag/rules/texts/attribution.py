@@ -10,8 +10,7 @@ from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Problem, Subject, Unknown
 from cudnndiag.core.words import plural
 from cudnndiag.logs.observed import Entry, Execution, Failure, KernelFault, Observed, add_places, identity
-from cudnndiag.ops import causes
-from cudnndiag.ops.causes import stage_of
+from cudnndiag.ops.causes import from_reason, stage_of
 from cudnndiag.ops.registry import operation_of
 from cudnndiag.rules.offers import RUN_A_PROGRAM, is_clear
 
@@ -127,8 +126,8 @@ def overcome(failure: Failure, entry: Entry | None, observed: Observed) -> bool:
     if subject.has_sizes:
         return went_on and not subject.has_alternatives and stage_of(attempt.call) == "planning"
     if attempt.call is None:  # the record's start is cut off, and nearly all such lines are from a search
-        return causes.from_reason(attempt.reason) is None
-    query = attempt.call == "cudnnBackendFinalize" or "Get" in (attempt.call or "") or "Find" in (attempt.call or "")
+        return from_reason(attempt.reason) is None
+    query = attempt.call == "cudnnBackendFinalize" or "Get" in attempt.call or "Find" in attempt.call
     return went_on or (query and attempt.call != ENGINE_SEARCH)
 
 

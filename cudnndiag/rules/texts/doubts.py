@@ -6,17 +6,15 @@ from cudnndiag.core.results.evidence import Case
 from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.logs.observed import Alarm, AlarmKind, Observed
 
-# A recovered error or a rejected plan shows cuDNN at work, as an execution does.
-_OF_WORK = ("recovered-error",)
 _GRAVEST_FIRST: tuple[AlarmKind, ...] = ("cudnn", "gpu-fault", "death", "exception", "error-line")
 
 
 def shows_work(observed: Observed, cases: list[Case], findings: list[Finding], of_program: bool) -> bool:
     if observed.latest is not None or any(case.executions for case in cases):
         return True
-    # A harmless message is ok as a paste, but says nothing of a whole program.
-    harmless = observed.harmless_work or (bool(cases) and any(each.code in _OF_WORK for each in findings))
-    return harmless and not of_program
+    # A recovered error or a rejected plan shows cuDNN at work, as an execution does.
+    harmless = observed.harmless_work or (bool(cases) and any(each.code == "recovered-error" for each in findings))
+    return harmless and not of_program  # such a message is ok as a paste, but says nothing of a whole program
 
 
 def weighed(

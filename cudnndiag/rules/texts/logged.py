@@ -7,7 +7,7 @@ from dataclasses import replace
 from cudnndiag.core.cudnn.status import SUCCESS
 from cudnndiag.core.results.diagnosis import Basis, Diagnosis
 from cudnndiag.core.results.evidence import Attempt, Case, Environment
-from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.finding import Finding, errors_in, merged
 from cudnndiag.core.results.where import Where
 from cudnndiag.core.subjects import Knobs, Problem, Subject
 from cudnndiag.core.words import listing, plural
@@ -115,8 +115,7 @@ def _judged(
             each.attempt.api != "graph",
         )
     )
-    described = entry.described if entry and not telling else telling[0].described
-    subject, assumed, as_logged = described
+    subject, assumed, as_logged = entry.described if entry and not telling else telling[0].described
     if entry and not telling:
         subject = entry.as_run() if isinstance(subject, Problem) else subject
         if ran := next((each for each in reversed(+entry.executions) if each.subject == subject), None):
@@ -137,6 +136,7 @@ def _judged(
         # Without sizes the failures may be of different layers, and one's place must not pass for another's.
         case.where = _places(telling) if subject.has_sizes or all(each.where for each in telling) else []
         findings = _of_failure(case, telling, observed)
+        case.attempts += executed
     else:
         apis = {attempt.api for attempt in executed}
         refused = [failure.attempt for failure in failures if executed and failure.attempt.api not in apis]
@@ -145,10 +145,8 @@ def _judged(
         findings = _of_silence(case, entry, environment)
         if entry and entry.cut_short and not executed and case.verdict == "ok":
             case.verdict = "undetermined"
-    if telling:
-        case.attempts += executed
     findings = with_misaligned(findings, pointers)
-    if any(finding.severity == "error" for finding in findings):
+    if errors_in(findings):
         case.verdict = "failed"
     elif case.verdict == "ok" and (suspects := known_faults.suspects(case, environment)):
         case.verdict, case.suspects = "undetermined", suspects
@@ -200,10 +198,7 @@ def _of_silence(case: Case, entry: Entry | None, environment: Environment) -> li
         return found
     if not isinstance(subject, Problem):
         return list(known_faults.matches(subject, case.attempts, environment))
-    findings = diagnose(case, environment) + (_faults_of_executions(subject, entry) if entry else [])
-    if any(finding.severity == "error" for finding in findings):
-        case.verdict = "failed"
-    return findings
+    return diagnose(case, environment) + (_faults_of_executions(subject, entry) if entry else [])
 
 
 def _faults_of_executions(subject: Problem, entry: Entry) -> list[Finding]:
@@ -218,7 +213,7 @@ def _notes(observed: Observed, searched: int, findings: list[Finding]) -> list[F
     if searched:
         message = "refusals on the way to an algorithm or engine, which are normal"
         notes.append(Finding("engine-search", message, severity="note", count=searched))
-    failed_with_null = any(finding.severity == "error" and "GPU=NULL" in finding.trace for finding in findings)
+    failed_with_null = any("GPU=NULL" in finding.trace for finding in errors_in(findings))
     blames_gpu = any(finding.code == "no-device" for finding in findings)
     if observed.null_gpu and not blames_gpu and (failed_with_null or observed.records < _FEW_RECORDS):
         message = "GPU=NULL only means that a record was written without a handle, not that there is no GPU"

@@ -93,9 +93,8 @@ def _of_case(old: Case, new: Case) -> Iterator[Change]:
 
 def time_change(before: Timing, after: Timing) -> str:
     def side(timing: Timing) -> str:
-        return (
-            f"{milliseconds(timing.median_ms)} ({'algorithm' if timing.api == 'legacy' else 'engine'} {timing.engine})"
-        )
+        noun = "algorithm" if timing.api == "legacy" else "engine"
+        return f"{milliseconds(timing.median_ms)} ({noun} {timing.engine})"
 
     return f"from {side(before)} to {side(after)}"
 
@@ -189,15 +188,8 @@ def side_by_side(diagnoses: list[Diagnosis]) -> Diagnosis:
         verdict = worst(case.verdict for case in versions)
         leading = min(versions, key=lambda case: (case.as_expected is not False, case.verdict != verdict))
         attempts = [attempt for case in versions for attempt in case.attempts]
-        cases.append(
-            replace(
-                leading,
-                attempts=attempts,
-                verdict=verdict,
-                executions=sum(case.executions for case in versions),
-                timing=versions[0].timing,
-            )
-        )
+        executions, timing = sum(case.executions for case in versions), versions[0].timing
+        cases.append(replace(leading, attempts=attempts, verdict=verdict, executions=executions, timing=timing))
     findings = merged(
         [_compared(finding, diagnoses, diagnosis, cases) for diagnosis in diagnoses for finding in diagnosis.findings]
     )

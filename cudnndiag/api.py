@@ -3,6 +3,7 @@
 Each function imports its own machinery, so that reading a log does not pay for the worker's, nor the other way round.
 """
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib import import_module
@@ -17,7 +18,7 @@ from cudnndiag.core.results.diagnosis import Progress, no_progress
 from cudnndiag.core.results.timing import check_budget
 from cudnndiag.core.settings import Settings, as_list, words_of
 from cudnndiag.core.subjects import Problem, passes_in
-from cudnndiag.core.words import shell_path, switches
+from cudnndiag.core.words import commas, shell_path, switches
 from cudnndiag.ops.command_lines import command_of
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import describe
@@ -77,12 +78,13 @@ def diagnose(
         raise InputError(f"a repro is 'c' or 'torch', not {repro!r}.")
 
     check_budget(budget, speed)
+    several = as_list(settings)
 
     def work(log: str | None) -> Report:
         with ExitStack() as cleanup:
-            sessions = [cleanup.enter_context(Session(each)) for each in as_list(settings)]
+            sessions = [cleanup.enter_context(Session(each)) for each in several]
             # All this is loaded now, while the children start.
-            from cudnndiag.commands.conclude import conclude
+            from cudnndiag.commands.conclude import add_repro, conclude
             from cudnndiag.live.examine import each_in_turn, examine
             from cudnndiag.rules.upgrades.comparison import side_by_side
 
@@ -99,18 +101,14 @@ def diagnose(
                 from cudnndiag.live.shrinker import add_smallest
 
                 add_smallest(diagnosis, list(zip(sessions, diagnoses, strict=True)), minimize, progress)
-        diagnosis.command = command_of(
-            passes, switches({"--all": every, "--speed": speed}) + words_of(as_list(settings))
-        )
+        diagnosis.command = command_of(passes, switches({"--all": every, "--speed": speed}) + words_of(several))
         diagnosis.of_one_layer = len({operation_of(each).wording.outline(each) for each in passes}) == 1
         report = conclude(diagnosis)
         if repro:
-            from cudnndiag.commands.conclude import add_repro
-
             add_repro(report, repro)
         return report
 
-    return with_saved_log(save_log, inputs_of_settings(as_list(settings)), force, work)
+    return with_saved_log(save_log, inputs_of_settings(several), force, work)
 
 
 def diagnose_log(
@@ -193,11 +191,8 @@ def check(
     `input_shapes` gives, by an input's name, the sizes that an ONNX model leaves open. `speed` and `budget` are as
     for `diagnose`.
     """
-    import shlex
-
     from cudnndiag.commands.check import CheckOptions, check_suite
     from cudnndiag.core.suites import Suite
-    from cudnndiag.core.words import commas
     from cudnndiag.models.inputs import files_of, is_onnx, onnx_suite, read_shapes
     from cudnndiag.ops.suite_files import layers_in_memory, read_suite
 

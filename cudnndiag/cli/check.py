@@ -12,17 +12,15 @@ from cudnndiag.core.errors import InputError
 
 
 @click.command("check", short_help="Run a suite of layers or an ONNX model, for CI.")
-@click.argument("suite", required=False, type=click.Path(dir_okay=False))
+@click.argument("suite", required=False, type=shared.FILE)
 @click.option(
     "--input-shape", metavar="NAME=SIZES", multiple=True, help="Sizes that an ONNX model leaves open; repeatable."
 )
-@click.option("--emit-suite", type=click.Path(dir_okay=False), help="Write the layers as a suite.")
+@click.option("--emit-suite", type=shared.FILE, help="Write the layers as a suite.")
 @shared.every
 @shared.speed
 @shared.budget
-@click.option(
-    "--baseline", type=click.Path(dir_okay=False), help="An earlier JSON report: fail only on what got worse."
-)
+@click.option("--baseline", type=shared.FILE, help="An earlier JSON report: fail only on what got worse.")
 @shared.machine(several=True)
 @shared.save_log
 @shared.save_errata

@@ -10,7 +10,7 @@ from cudnndiag.cli import output
 
 
 @click.command("doctor", short_help="Check the cuDNN installation, and say how to repair it.")
-@click.option("--save-device", type=click.Path(dir_okay=False), help="Write this GPU's description, for --target.")
+@click.option("--save-device", type=shared.FILE, help="Write this GPU's description, for --target.")
 @click.option("--thorough", is_flag=True, help="Hash every file of the wheel, also the large ones that look untouched.")
 @shared.machine()
 @shared.save_log

@@ -19,7 +19,7 @@ def _names() -> list[str]:
 @click.command("explain", short_help="Explain an error, a finding's code or a cuDNN status.")
 @click.argument("words", nargs=-1, shell_complete=shared.completer(_names))
 @click.option("--format", type=click.Choice(["text", "markdown", "json"]), default="text", help="Default: text.")
-@click.option("--output", type=click.Path(dir_okay=False), help="Write it to this file.")
+@click.option("--output", type=shared.FILE, help="Write it to this file.")
 @shared.force
 def command(words: tuple[str, ...], **flags: Any) -> int:
     """Explain an error in its own words, a finding's code, or a cuDNN status by name or number.

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Flags = dict[str, Any]
+FILE = click.Path(dir_okay=False)
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -73,16 +74,14 @@ report = _together(
         "--format", type=click.Choice(["text", "markdown", "json", "junit"]), default="text", help="Default: text."
     ),
     click.option("--verbose", "-v", is_flag=True, help="Show every finding, fix and layer, and the loaded files."),
-    click.option("--output", type=click.Path(dir_okay=False), help="Write the report to this file."),
+    click.option("--output", type=FILE, help="Write the report to this file."),
     force,
     click.option(
         "--fail-on", type=click.Choice(["error", "warning"]), default="error", help="What exits 1. Default: error."
     ),
 )
-save_log = click.option("--save-log", type=click.Path(dir_okay=False), help="Keep cuDNN's raw log in this file.")
-save_errata = click.option(
-    "--save-errata", type=click.Path(dir_okay=False), help="Write the rules that make PyTorch skip a faulty engine."
-)
+save_log = click.option("--save-log", type=FILE, help="Keep cuDNN's raw log in this file.")
+save_errata = click.option("--save-errata", type=FILE, help="Write the rules that make PyTorch skip a faulty engine.")
 every = click.option("--all", "every", is_flag=True, help="Try every legacy algorithm and every offered engine.")
 speed = click.option("--speed", is_flag=True, help="Time what a framework would use, and look for something faster.")
 budget = click.option("--budget", type=Seconds(), help="About the longest that --speed may take. Default: 90.")

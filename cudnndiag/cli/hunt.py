@@ -40,10 +40,8 @@ def _write_suite(report: "Report", flags: shared.Flags) -> int:
     taken = output.destinations(flags).values()
     free = (name for name in names if not os.path.lexists(name) and not overwrites(name, taken))
     path = flags["emit_suite"] or next(free)
-    if code := output.write_beside(report, path, suite_text(layers)):
-        return code
-    report.notices.append(f"The failures are in {path}, which `cudnndiag check` runs.")
-    return 0
+    notice = f"The failures are in {path}, which `cudnndiag check` runs."
+    return output.write_beside(report, path, suite_text(layers), notice)
 
 
 def _command(suite: str | None, options: shared.Flags, flags: shared.Flags) -> str:
@@ -61,16 +59,14 @@ def _command(suite: str | None, options: shared.Flags, flags: shared.Flags) -> s
 
 
 @click.command("hunt", short_help="Search for layers that cuDNN gets wrong.")
-@click.argument("suite", required=False, type=click.Path(dir_okay=False))
+@click.argument("suite", required=False, type=shared.FILE)
 @click.option("--budget", type=shared.Seconds(), default=60.0, help="The time to search and shrink. Default: 60.")
 @click.option("--seed", type=int, default=0, help="Chooses the cases. Default: 0.")
 @click.option(
     "--cases", type=click.IntRange(min=1), metavar="N", help="Stop after this many, to repeat a hunt exactly."
 )
 @click.option("--jobs", type=click.IntRange(1, 64), metavar="N", help="Workers on the GPU. Default: up to 8.")
-@click.option(
-    "--emit-suite", type=click.Path(dir_okay=False), help="Where the failures go. Default: cudnndiag-hunt.toml."
-)
+@click.option("--emit-suite", type=shared.FILE, help="Where the failures go. Default: cudnndiag-hunt.toml.")
 @click.option(
     "--operation", type=click.Choice(WITH_COMMANDS), default=WITH_COMMANDS[0], help="What to search. Default: conv."
 )

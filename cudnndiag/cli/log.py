@@ -12,9 +12,8 @@ from cudnndiag.cli import output
 if TYPE_CHECKING:
     from cudnndiag.render.report import Report
 
-emit_suite = click.option(
-    "--emit-suite", type=click.Path(dir_okay=False), help="Write the layers as a suite for check."
-)
+emit_suite = click.option("--emit-suite", type=shared.FILE, help="Write the layers as a suite for check.")
+every = click.option("--all", "every", is_flag=True, help="Replay with every engine that autotuning could pick.")
 
 
 def write_suite(report: "Report", path: str | None) -> int:
@@ -35,7 +34,7 @@ def write_suite(report: "Report", path: str | None) -> int:
 @click.command("log", short_help="Diagnose cuDNN logs and pasted error text.")
 @click.argument("files", nargs=-1, type=click.Path(allow_dash=True))
 @click.option("--replay", is_flag=True, help="Run the layers found, verify them, and try fixes.")
-@click.option("--all", "every", is_flag=True, help="Replay with every engine that autotuning could pick.")
+@every
 @shared.speed
 @shared.budget
 @emit_suite

@@ -91,7 +91,6 @@ def spare_new_files(flags: Flags) -> int:
 @contextmanager
 def _replacing_stale_report(path: str, flags: Flags) -> Iterator[None]:
     """Where a command ends without a report, CI must not read the one before it."""
-
     before = os.stat(path)
     try:
         yield
@@ -148,13 +147,14 @@ def write_file(path: str, text: str, spare: TextIO | None = None) -> None:
         raise InputError(f"{path} could not be written ({error.strerror}), so its content was printed.") from None
 
 
-def write_beside(report: "Report", path: str, text: str) -> int:
+def write_beside(report: "Report", path: str, text: str, *notices_if_written: str) -> int:
     """Writes a further file, whose failure must not cost the report. Returns an exit code, which is 0 if it worked."""
     try:
         write_file(path, text, sys.stderr)
     except InputError as error:
         report.notices.append(f"{path} could not be written.")
         return complain(str(error))
+    report.notices += notices_if_written
     return 0
 
 
@@ -167,10 +167,8 @@ def _save_errata(report: "Report", path: str) -> int:
     if rules is None:
         report.notices.append(f"There is no errata rule to save, so {path} was not written.")
         return 0
-    if code := write_beside(report, path, json.dumps(rules, indent=2) + "\n"):
-        return code
-    report.notices.append(f"The errata rules are in {path}. Name that file in CUDNN_ERRATA_JSON_FILE to use them.")
-    return 0
+    notice = f"The errata rules are in {path}. Name that file in CUDNN_ERRATA_JSON_FILE to use them."
+    return write_beside(report, path, json.dumps(rules, indent=2) + "\n", notice)
 
 
 def deliver(report: "Report", flags: Flags, text_stream: TextIO | None = None) -> int:
@@ -209,12 +207,8 @@ def _progress_bar() -> Iterator["Progress"]:
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-            columns = (
-                TextColumn("{task.description}", markup=False),
-                BarColumn(),
-                TaskProgressColumn(),
-                TimeElapsedColumn(),
-            )
+            label = TextColumn("{task.description}", markup=False)
+            columns = label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
             bar = cleanup.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
             bars.append((bar, bar.add_task("", total=total)))
         from cudnndiag.render.safe import safe_line

@@ -67,7 +67,7 @@ def _depth(flags: shared.Flags) -> "Depth | None":
 @click.argument("program", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--replay", is_flag=True, help="Replay and verify every operation, however long that takes.")
 @click.option("--no-replay", is_flag=True, help="Replay nothing. By default, about 10 s are spent on verifying.")
-@click.option("--all", "every", is_flag=True, help="Replay with every engine that autotuning could pick.")
+@log.every
 @click.option("--verify", is_flag=True, help="Check cuDNN's results on the program's own tensors (PyTorch).")
 @click.option(
     "--save-tensors",

@@ -81,8 +81,6 @@ def _files_of(name: str) -> Iterator[str | int]:
 
 
 def inputs_of_settings(several: Iterable[Settings]) -> Iterator[str]:
-    import shutil
-
     from cudnndiag.core.targets import is_target_file
     from cudnndiag.install import locate
 
@@ -100,8 +98,6 @@ def inputs_of_settings(several: Iterable[Settings]) -> Iterator[str]:
 
 def inputs_of_program(words: Sequence[str]) -> Iterator[str]:
     """The program, its standard input, and the files that its arguments name, as in `--config=a.yaml` or `sh -c`."""
-    import shutil
-
     yield STANDARD_INPUT
     pieces = [piece for word in words for piece in _SEPARATORS.split(word) if piece]
     modules = [name.replace(".", os.sep) + ".py" for flag, name in pairwise(pieces) if flag == "-m"]

@@ -51,11 +51,9 @@ def _diagnosis(settings: Settings, thorough: bool, save_device: str | None, save
             others.extend(
                 Survey(copy, session.python) for copy in locate.copies(session.python) if copy.folder.resolve() != own
             )
-            return (
-                surroundings.shadowing(checkup.survey, others)
-                if checkup.survey
-                else [start_failures.no_cudnn(session.python, session.environment)]
-            )
+            if checkup.survey:
+                return surroundings.shadowing(checkup.survey, others)
+            return [start_failures.no_cudnn(session.python, session.environment)]
 
         def start() -> Iterable[Finding]:
             if failure := session.failure:
@@ -65,9 +63,8 @@ def _diagnosis(settings: Settings, thorough: bool, save_device: str | None, save
                 return [] if covered else [failure]
             if session.on_gpu or settings.target:
                 return surroundings.little_memory(session.environment)
-            return [
-                surroundings.no_driver(Path("/proc/driver/nvidia/version").exists() and Path("/dev/nvidiactl").exists())
-            ]
+            has_kernel_module = Path("/proc/driver/nvidia/version").exists() and Path("/dev/nvidiactl").exists()
+            return [surroundings.no_driver(has_kernel_module)]
 
         def smoke() -> Iterable[Finding]:
             cases.extend(
@@ -126,11 +123,10 @@ def _save_device(session: Session, path: str, diagnosis: Diagnosis) -> None:
             file.write(json.dumps(answer["device"], indent=1, sort_keys=True).encode() + b"\n")
         diagnosis.notices.append(f"The GPU's description is in {path}; --target {path} uses it.")
         return
-    why = (
-        "this cuDNN cannot describe a device (9.10 and later can)"
-        if "refused" in answer
-        else "cuDNN is not running on a GPU here"
-    )
+    if "refused" in answer:
+        why = "this cuDNN cannot describe a device (9.10 and later can)"
+    else:
+        why = "cuDNN is not running on a GPU here"
     diagnosis.notices.append(f"{path} was not written: {why}.")
     diagnosis.basis.incomplete = True
 
@@ -145,7 +141,7 @@ def _sections(checkup: Checkup, others: list[Survey]) -> dict[str, list[dict[str
                 "source": each.copy.source,
                 "folder": str(each.copy.folder),
                 "loads": each is checkup.survey,
-                "why": _why(each) if each is checkup.survey else _why_not(each),
+                "why": _why(each, each is checkup.survey),
             }
             for each in surveys
         ],
@@ -157,17 +153,15 @@ def _sections(checkup: Checkup, others: list[Survey]) -> dict[str, list[dict[str
     }
 
 
-def _why(survey: Survey) -> str | None:
+def _why(survey: Survey, loads: bool) -> str | None:
     copy = survey.copy
+    if not loads:
+        return None if copy.loadable else "only if named"
     if copy.linked_by and copy.folder.resolve() in elf.links(copy.linked_by).rpath:
         return f"PyTorch's RPATH leads to it, ahead of {linker.SEARCH_VARIABLE}"
     if copy.source in ("conda", "system") and copy.folder.resolve() in elf.links(survey.python.program).rpath:
         return f"the interpreter's RPATH leads to it, ahead of {linker.SEARCH_VARIABLE}"
     return _WHY.get(copy.source)
-
-
-def _why_not(survey: Survey) -> str | None:
-    return None if survey.copy.loadable else "only if named"
 
 
 def _folder(file: Path | None) -> str | None:

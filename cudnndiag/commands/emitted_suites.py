@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from cudnndiag.core.results.evidence import Case
+from cudnndiag.core.results.finding import errors_in
 from cudnndiag.core.results.where import Where, file_name, where_text
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.suites import Layer, Suite
@@ -40,9 +41,8 @@ def _name_of(places: Sequence[Where]) -> str:
 
 
 def suite_of_failures(report: Report) -> list[Layer]:
-    errors = (finding for finding in report.findings if finding.severity == "error")
     return [
         Layer(f"{finding.code}-{number}{'-smallest' if case.minimized else ''}", case.passes)
-        for number, finding in enumerate(errors, start=1)
+        for number, finding in enumerate(errors_in(report.findings), start=1)
         for case in finding.cases
     ]

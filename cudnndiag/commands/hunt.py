@@ -11,7 +11,7 @@ from cudnndiag.commands.conclude import conclude
 from cudnndiag.core.kinds import WITH_COMMANDS
 from cudnndiag.core.results.diagnosis import Diagnosis, NothingDone, OfHunt, Progress, no_progress
 from cudnndiag.core.results.evidence import FAULTS, Case, Environment
-from cudnndiag.core.results.finding import Finding, merged
+from cudnndiag.core.results.finding import merged
 from cudnndiag.core.settings import Settings
 from cudnndiag.core.subjects import LayerPass
 from cudnndiag.core.words import plural
@@ -76,14 +76,8 @@ class _Hunt:
             for attempt in case.having(*FAULTS):
                 pinned = problem.through(str(attempt.api), attempt.id, attempt.knobs)
                 example = Case(pinned, [attempt], "failed", executions=1)
-                key = (
-                    problem.kind,
-                    problem.pass_,
-                    attempt.api or "",
-                    attempt.id or 0,
-                    attempt.step or "",
-                    kind_of(attempt),
-                )
+                engine = attempt.api or "", attempt.id or 0, attempt.step or ""
+                key = problem.kind, problem.pass_, *engine, kind_of(attempt)
                 group = self.groups.setdefault(key, _Group(example, problem.elements))
                 group.count += 1
                 if problem.elements < group.elements:
@@ -113,7 +107,6 @@ def hunt(
     kind: str = WITH_COMMANDS[0],
 ) -> Report:
     state = _Hunt(near[0].kind if near else kind, seed, near, fixed or {}, seconds, most_cases)
-
     return conclude(_diagnosis(state, settings, jobs, progress))
 
 
@@ -138,7 +131,7 @@ def _diagnosis(state: _Hunt, settings: Settings, jobs: int | None, progress: Pro
 def _results(session: Session, state: _Hunt, interrupted: bool) -> Diagnosis:
     groups = [state.groups[key] for key in sorted(state.groups, key=str)]
     cases = [group.example for group in groups]
-    findings: list[Finding] = findings_of(cases, session.environment)
+    findings = findings_of(cases, session.environment)
     try:
         if not interrupted:
             Prover(session, _PROOF_SECONDS).prove(findings)
@@ -174,14 +167,8 @@ def _near(random: Random, problem: LayerPass) -> LayerPass:
     for _ in range(_TRIES_NEAR):
         changed = problem.unpinned()
         for size in random.sample(sizes, random.randint(1, 3)):
-            value = size.get(changed)
-            choices = (
-                value - size.step,
-                value + size.step,
-                value // 2 // size.step * size.step,
-                value * 2,
-                size.simplest,
-            )
+            value, step = size.get(changed), size.step
+            choices = value - step, value + step, value // 2 // step * step, value * 2, size.simplest
             changed = size.set(changed, max(size.simplest, random.choice(choices)))
         if changed.well_formed:
             return changed

@@ -11,7 +11,7 @@ from cudnndiag.core.results.evidence import Attempt, Case, Check
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.ops.registry import operation_of
 from cudnndiag.render import version_changes
-from cudnndiag.render.safe import keeping_case_names, safe, safe_command
+from cudnndiag.render.safe import safe, safe_command
 
 
 def render(report: Conclusion) -> str:
@@ -37,8 +37,7 @@ def to_dict(report: Conclusion) -> dict[str, Any]:
         "findings": [_finding(finding, positions) for finding in report.findings],
         "sections": report.sections,
     }
-    with keeping_case_names(report):
-        return dict(_plain(document, {}))
+    return dict(_plain(document, {}))
 
 
 def _plain(value: Any, made_safe: dict[str, str]) -> Any:

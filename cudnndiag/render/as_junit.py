@@ -4,22 +4,17 @@ from xml.etree import ElementTree
 
 from cudnndiag.core.results.diagnosis import Conclusion
 from cudnndiag.core.results.evidence import Case
-from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.core.results.verdict import counts_as
 from cudnndiag.render import finding_text
 from cudnndiag.render.cases import layer_line
 from cudnndiag.render.lines import Line, plain
-from cudnndiag.render.safe import keeping_case_names, safe_line
+from cudnndiag.render.safe import safe_line
 
 _TAGS = {"failed": "failure", "undetermined": "error", "excused": "skipped"}
 
 
-def render(report: Conclusion, fail_on: str = "error") -> str:
-    with keeping_case_names(report):
-        return _document(report, fail_on)
-
-
-def _document(report: Conclusion, fail_on: str) -> str:
+def render(report: Conclusion, fail_on: str) -> str:
     suite = ElementTree.Element("testsuite", name="cudnndiag")
     properties = ElementTree.SubElement(suite, "properties")
     facts = {
@@ -39,11 +34,12 @@ def _document(report: Conclusion, fail_on: str) -> str:
         names[name] = names.get(name, 0) + 1
         if names[name] > 1:
             name += f" #{names[name]}"
-        _add(suite, report, name, _verdict(case), by_case.get(id(case), []), fail_on, case)
+        verdict = "excused" if case.in_baseline else counts_as(case)
+        _add(suite, report, name, verdict, by_case.get(id(case), []), fail_on, case)
     shown = suite.find("testcase/failure") is not None or suite.find("testcase/error") is not None
     if None in by_case or not report.cases or (report.verdict != "ok" and not shown) or report.interrupted:
         general = by_case.get(None, [])
-        blameless = shown and not report.interrupted and all(finding.severity != "error" for finding in general)
+        blameless = shown and not report.interrupted and not errors_in(general)
         _add(suite, report, "verdict", "ok" if blameless else report.verdict, general, fail_on, None)
     for attribute, path in (("tests", ""), ("failures", "/failure"), ("errors", "/error"), ("skipped", "/skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase{path}"))))
@@ -53,10 +49,6 @@ def _document(report: Conclusion, fail_on: str) -> str:
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="us-ascii")
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{document.decode()}\n'
-
-
-def _verdict(case: Case) -> str:
-    return "excused" if case.in_baseline else counts_as(case)
 
 
 def _add(

@@ -23,7 +23,7 @@ from cudnndiag.render.cases import (
 )
 from cudnndiag.render.environment import environment_rows, loaded_files
 from cudnndiag.render.finding_text import ABOUT_THE_LOG, INTERRUPTED, evidence_line, fix_notes, fix_title, headline
-from cudnndiag.render.safe import keeping_case_names, safe, safe_command, safe_line
+from cudnndiag.render.safe import safe, safe_command, safe_line
 from cudnndiag.render.time_chart import chart
 from cudnndiag.render.version_changes import described
 
@@ -71,8 +71,7 @@ def _table(rows: Rows) -> str:
 
 def render(report: Conclusion) -> str:
     """Blocks are dropped whole, so that no fence is left open. Those that every report needs are placed first."""
-    with keeping_case_names(report):
-        blocks = list(_blocks(report))
+    blocks = list(_blocks(report))
     room, kept = MOST_CHARACTERS, set()
     for position, (_, text) in sorted(enumerate(blocks), key=lambda item: item[1][0]):
         if len(text) + 2 <= room:
@@ -119,8 +118,7 @@ def _blocks(report: Conclusion) -> Iterator[tuple[int, str]]:
     for title, entries in report.sections.items():
         if entries:
             yield 2, _folded(title.replace("_", " ").capitalize(), _table(section_rows(entries)))
-    facts = loaded_files(report)
-    facts.append(f"cudnndiag {__version__}, evidence: {report.evidence}")
+    facts = [*loaded_files(report), f"cudnndiag {__version__}, evidence: {report.evidence}"]
     yield 0, _folded("Environment", _fenced("\n".join(map(safe_line, facts))))
     for trace in list(dict.fromkeys(finding.trace for finding in report.findings if finding.trace))[:_MOST_TRACES]:
         yield 2, _folded("Trace", _fenced(shorten(trace, 12_000)))

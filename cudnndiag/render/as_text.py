@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from cudnndiag.core.results.diagnosis import Aside, Conclusion
 from cudnndiag.core.results.evidence import Case
-from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.core.words import listing, plural
 from cudnndiag.render import finding_text
 from cudnndiag.render.cases import (
@@ -22,7 +22,6 @@ from cudnndiag.render.cases import (
 from cudnndiag.render.environment import environments_in_brief, environments_in_full
 from cudnndiag.render.finding_text import ABOUT_THE_LOG, INTERRUPTED, command_line
 from cudnndiag.render.lines import STYLES, Line, height, plain, table
-from cudnndiag.render.safe import keeping_case_names
 from cudnndiag.render.time_chart import chart_lines
 from cudnndiag.render.version_changes import change_lines
 
@@ -35,8 +34,7 @@ _FEW_LAYERS = 2
 
 
 def render(report: Conclusion, verbose: bool = False) -> str:
-    with keeping_case_names(report):
-        return plain(list(lines(report, verbose)))
+    return plain(list(lines(report, verbose)))
 
 
 def lines(report: Conclusion, verbose: bool = False) -> Iterator[Line]:
@@ -151,7 +149,7 @@ def _layers_in_brief(report: Conclusion) -> Iterator[Line]:
         return
     for layer in layers([case for case in report.cases if case.minimized])[:_MOST_LAYERS]:
         yield from _layer(report, layer, with_commands=True)
-    if report.verdict == "ok" or report.of_one_layer or any(each.severity == "error" for each in report.findings):
+    if report.verdict == "ok" or report.of_one_layer or errors_in(report.findings):
         return
     explained = {id(case) for each in report.findings if each.severity != "note" for case in each.cases}
     troubled = [

@@ -17,11 +17,8 @@ Rows = list[list[str]]
 
 
 def layer_line(case: Case) -> str:
-    label = (
-        "smallest"
-        if case.minimized
-        else shorten(case.name or where_text([Where(each.module) for each in case.where]), 100)
-    )
+    name = case.name or where_text([Where(each.module) for each in case.where])
+    label = "smallest" if case.minimized else shorten(name, 100)
     sizes = case.outline or "sizes not shown"
     return f"{label}: {sizes}" if label and not sizes.startswith(f"{label} ") else sizes
 
@@ -152,7 +149,6 @@ def attempt_rows(case: Case, versions: bool) -> Rows:
 
 def section_rows(entries: list[dict[str, Any]]) -> Rows:
     columns = list(dict.fromkeys(key for entry in entries for key in entry))
-
     return [
         [name.replace("_", " ") for name in columns],
         *([_cell(entry.get(name)) for name in columns] for entry in entries),

@@ -24,23 +24,26 @@ class Report(Conclusion):
 
     def render(self, format: str = "text", fail_on: str = "error", *, verbose: bool = False) -> str:
         """As text, markdown, json or junit. The text is short unless it is `verbose`; the others hold everything."""
+        from cudnndiag.render.safe import keeping_case_names
+
         # A run imports only the format that it needs.
-        if format == "text":
-            from cudnndiag.render import as_text
+        with keeping_case_names(self):
+            if format == "text":
+                from cudnndiag.render import as_text
 
-            return as_text.render(self, verbose)
-        if format == "markdown":
-            from cudnndiag.render import as_markdown
+                return as_text.render(self, verbose)
+            if format == "markdown":
+                from cudnndiag.render import as_markdown
 
-            return as_markdown.render(self)
-        if format == "json":
-            from cudnndiag.render import as_json
+                return as_markdown.render(self)
+            if format == "json":
+                from cudnndiag.render import as_json
 
-            return as_json.render(self)
-        if format == "junit":
-            from cudnndiag.render import as_junit
+                return as_json.render(self)
+            if format == "junit":
+                from cudnndiag.render import as_junit
 
-            return as_junit.render(self, fail_on)
+                return as_junit.render(self, fail_on)
         raise InputError(f"a report's format is {listing(FORMATS, 'or')}, not {format!r}.")
 
     def __repr__(self) -> str:

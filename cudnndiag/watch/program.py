@@ -32,6 +32,15 @@ def _channel(destination: int) -> tuple[int, int]:
     return ours, theirs
 
 
+def _ends_within(worker: subprocess.Popen[bytes] | threading.Thread, seconds: float) -> bool:
+    if isinstance(worker, threading.Thread):
+        worker.join(seconds)
+        return not worker.is_alive()
+    with suppress(subprocess.TimeoutExpired):
+        worker.wait(seconds)
+    return worker.returncode is not None
+
+
 class _Tee:
     def __init__(self, source: int, destination: int, spool: Path) -> None:
         self._worker: subprocess.Popen[bytes] | threading.Thread
@@ -64,16 +73,8 @@ class _Tee:
 
     def drain(self) -> None:
         """A process that was left behind may hold the pipe open for ever; a slow reader of ours is waited for."""
-        while not self._ends_within(_LAST_WORDS_SECONDS) and self._state[tee.WRITING]:
+        while not _ends_within(self._worker, _LAST_WORDS_SECONDS) and self._state[tee.WRITING]:
             pass
-
-    def _ends_within(self, seconds: float) -> bool:
-        if isinstance(self._worker, threading.Thread):
-            self._worker.join(seconds)
-            return not self._worker.is_alive()
-        with suppress(subprocess.TimeoutExpired):
-            self._worker.wait(seconds)
-        return self._worker.returncode is not None
 
 
 class Program:
@@ -126,10 +127,8 @@ class Program:
         """How long its user will wait, once it has ended, for the rest of its log and output to be read."""
         return _SECONDS_AFTER_A_SIGNAL if self.was_signalled else _SECONDS_TO_READ
 
-    def finished(self, seconds: float = 0) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(seconds)
-        return self._process.returncode is not None
+    def finished(self, seconds: float) -> bool:
+        return _ends_within(self._process, seconds)
 
     def wait(self) -> int:
         """Its exit code, or minus the signal that ended it."""
@@ -176,9 +175,7 @@ class _Witness:
     def saw(self, number: int) -> bool:
         if self._process is None:
             return number == signal.SIGINT  # as on Windows, whose console sends it to every process
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_WITNESS_SECONDS)
-        seen = self._process.returncode == -number
+        seen = _ends_within(self._process, _WITNESS_SECONDS) and self._process.returncode == -number
         self.dismiss()
         self._summon()
         return seen

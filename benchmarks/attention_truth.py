@@ -12,7 +12,8 @@ from pathlib import Path
 
 from cudnndiag import Settings, attention
 from cudnndiag.core.results.evidence import FAULTS
-from cudnndiag.live.session import Session, pool_of
+from cudnndiag.live.pool import pool_of
+from cudnndiag.live.session import Session
 from cudnndiag.ops.command_lines import command_of
 
 FAULTY_ERROR = 0.1

@@ -19,7 +19,6 @@ from cudnndiag.core.results.timing import check_budget
 from cudnndiag.core.settings import Settings, as_list, words_of
 from cudnndiag.core.subjects import Problem, passes_in
 from cudnndiag.core.words import commas, shell_path, switches
-from cudnndiag.ops.command_lines import command_of
 from cudnndiag.ops.conv.conv import Conv
 from cudnndiag.ops.conv.describe import describe
 from cudnndiag.ops.registry import operation_of, readers, syntax_named
@@ -86,6 +85,7 @@ def diagnose(
             # All this is loaded now, while the children start.
             from cudnndiag.commands.conclude import add_repro, conclude
             from cudnndiag.live.examine import each_in_turn, examine
+            from cudnndiag.ops.command_lines import command_of
             from cudnndiag.rules.upgrades.comparison import side_by_side
 
             table("known_faults")

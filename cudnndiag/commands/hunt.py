@@ -16,8 +16,9 @@ from cudnndiag.core.settings import Settings
 from cudnndiag.core.subjects import LayerPass
 from cudnndiag.core.words import plural
 from cudnndiag.live.examine import blamed, diagnosis_in
+from cudnndiag.live.pool import pool_of, usual_jobs
 from cudnndiag.live.prover import Prover
-from cudnndiag.live.session import Session, pool_of, usual_jobs
+from cudnndiag.live.session import Session
 from cudnndiag.live.shrinker import Shrinker, add_result
 from cudnndiag.ops.registry import operation_of_kind, samples_of, simplifier_of
 from cudnndiag.render.report import Report

@@ -197,7 +197,7 @@ def target_names() -> list[str]:
 
 def is_target_file(name: str) -> bool:
     """A file goes before a loosely spelled name, and never before one of `target_names`."""
-    return name.lower().replace("_", "") not in target_names() and os.path.isfile(name)
+    return os.path.isfile(name) and name.lower().replace("_", "") not in target_names()
 
 
 def load_target(name: str) -> Target:

@@ -12,8 +12,9 @@ from cudnndiag.core.results.verdict import counts_as, worst
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.suites import Layer
 from cudnndiag.live.examine import blamed, diagnosis_in
+from cudnndiag.live.pool import pool_of, usual_jobs
 from cudnndiag.live.prover import Prover
-from cudnndiag.live.session import Session, pool_of, usual_jobs
+from cudnndiag.live.session import Session
 from cudnndiag.ops.registry import samples_of
 from cudnndiag.rules.attempts.diagnose import findings_of
 from cudnndiag.rules.offers import offer_untested

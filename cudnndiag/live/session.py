@@ -1,9 +1,6 @@
 """One cuDNN on one real or described GPU: runs problems, and judges what the worker measured."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cached_property
 from os import PathLike
@@ -32,14 +29,9 @@ from cudnndiag.install import locate, parts, system
 from cudnndiag.live.workers.connection import Worker
 from cudnndiag.ops.registry import operation_of
 from cudnndiag.rules.attempts.allocation import judged_by_memory
-from cudnndiag.rules.attempts.diagnose import case_verdict
-from cudnndiag.rules.installations import start_failures
 
 _OUTCOMES: dict[str, Outcome] = {"ran": "ok", "built": "predicted"}  # the worker's other words are ours too
 _FIELDS = {field.name for field in fields(Attempt)} - {"outcome", "check"}
-_MOST_JOBS = 8
-_MEMORY_PER_JOB = 3 << 30
-_TICK_SECONDS = 0.1
 
 
 def worker_settings(settings: Settings, copy: locate.Copy | None, python: locate.Interpreter) -> Start:
@@ -81,7 +73,7 @@ def run_request(problem: Problem, api: str, every: bool = False, timed: bool = F
 
 
 class Session:
-    """The child starts at once, and loads its libraries while the parent does other things."""
+    """The child starts at once, and loads its libraries while the parent imports the rules."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -131,6 +123,8 @@ class Session:
     @cached_property
     def failure(self) -> Finding | None:
         """Why nothing can be run at all."""
+        from cudnndiag.rules.installations import start_failures
+
         if "failure" in self._start:
             return start_failures.failure(self._start["failure"], self.environment, self.copy and self.copy.library)
         if self.settings.target is not None:
@@ -151,6 +145,8 @@ class Session:
             raise InputError(f"the log cannot be saved as {path}: {error.strerror}.") from None
 
     def run(self, problem: Problem, every: bool = False, timed: bool = False, traced: bool = False) -> Case:
+        from cudnndiag.rules.attempts.diagnose import case_verdict
+
         case = Case(problem)
         for api in problem.apis:
             case.attempts += self._attempts(problem, run_request(problem, api, every, timed, traced))
@@ -221,46 +217,3 @@ def relevant(attempts: list[Attempt], every: bool) -> list[Attempt]:
         for attempt in kept
         if every or not ran or attempt in ran or attempt.step
     ]
-
-
-def usual_jobs(session: Session) -> int:
-    """For small convolutions only: large ones would take each other's memory."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(_MOST_JOBS, cores, (session.environment.memory_free or 0) // _MEMORY_PER_JOB))
-
-
-class Pool:
-    def __init__(self, sessions: list[Session]) -> None:
-        self._sessions = sessions
-
-    def work(self, job: Callable[[Session], None], tick: Callable[[], None]) -> None:
-        """Runs `job` once for each worker that starts. An error or Ctrl-C stops them all, and is raised again."""
-
-        def if_usable(session: Session) -> None:
-            if not session.failure:
-                job(session)
-
-        with ThreadPoolExecutor(len(self._sessions)) as pool:
-            try:
-                waiting = {pool.submit(if_usable, session) for session in self._sessions}
-                while waiting:
-                    done, waiting = wait(waiting, _TICK_SECONDS)
-                    for future in done:
-                        future.result()
-                    tick()
-            except BaseException:
-                for session in self._sessions:
-                    session.worker.stop()
-                raise
-
-
-@contextmanager
-def pool_of(first: Session, jobs: int) -> Iterator[Pool]:
-    with ExitStack() as cleanup:
-        further = [cleanup.enter_context(Session(first.settings)) for _ in range(jobs - 1)]
-        try:
-            yield Pool([first, *further])
-        finally:
-            # All at once, since the driver takes its time over each.
-            with ThreadPoolExecutor(jobs) as pool:
-                pool.map(lambda session: session.worker.stop(), further)

@@ -10,11 +10,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from cudnndiag.core.errors import InputError
-from cudnndiag.core.protocol import Event
 from cudnndiag.live.workers.scratch import scratch_folder, unusable
+
+if TYPE_CHECKING:  # whatever is imported here delays the start of the first child
+    from cudnndiag.core.protocol import Event
 
 _BOOT = Path(__file__).parents[2] / "worker" / "boot.py"
 _MOST_OUTPUT = 4000
@@ -67,7 +69,7 @@ class Child:
             for line in lines:
                 with suppress(ValueError):  # a line cut off by the child's death, or printed by a site hook
                     if isinstance(event := json.loads(line), dict):
-                        self._events.put(cast(Event, event))
+                        self._events.put(cast("Event", event))
         self._events.put(None)
 
     def send(self, request: Mapping[str, object]) -> None:
@@ -76,7 +78,7 @@ class Child:
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
             self._process.stdin.flush()
 
-    def receive(self, timeout: float) -> Event:
+    def receive(self, timeout: float) -> "Event":
         """The next event. `died` and `timeout` are made up here, and mean that the child is gone."""
         try:
             event = self._events.get(timeout=timeout)

@@ -8,7 +8,6 @@ from typing import Any, BinaryIO, Literal
 from cudnndiag.core.protocol import Event, Measured, RawOutcome, Run, Start
 from cudnndiag.live.workers.child import EARLY_DEVICE, Child, claim_early_child
 from cudnndiag.live.workers.scratch import scratch_folder
-from cudnndiag.logs.trace.tracebacks import failure_in
 
 _MOST_TRACE_READ = 1 << 21
 # Loading a gigabyte of libraries from a cold disk is slow, and is not the hang that --timeout is for.
@@ -139,6 +138,8 @@ class Worker:
         check = attempt.get("check", {})
         damaged = bool(check) and any(check[key] for key in ("wrong", "unwritten", "nan", "strays"))
         if attempt["outcome"] in ("refused", "crashed", "timeout") or damaged:
+            from cudnndiag.logs.trace.tracebacks import failure_in  # a healthy run needs no reader of logs
+
             trace = child.trace_between(start, end, _MOST_TRACE_READ) if traced else ""
             attempt |= failure_in(trace, attempt)
         return attempt

@@ -63,6 +63,7 @@ class OwnPrefix(NamedTuple):
 
     by_column: str
     by_width: str  # is quicker, since it reads only the names, and so serves only before cuDNN's mark
+    as_seen: str  # has a fixed width too, and allows no change but other digits
 
 
 class Prefix:
@@ -94,7 +95,8 @@ class Prefix:
             by_width += f".{{{found.start(group) - position}}}{re.escape(name)}"
             position = found.end(group)
         gap = " ?" if self._gap else ""
-        return OwnPrefix(self._padding + by_column + gap, by_width + f".{{{found.end() - position}}}")
+        as_seen = re.sub(r"\d+", lambda digits: f"[0-9]{{{len(digits[0])}}}", re.escape(found[0]))
+        return OwnPrefix(self._padding + by_column + gap, by_width + f".{{{found.end() - position}}}", as_seen)
 
 
 def prefixes_in(lines: list[str]) -> Iterator[Prefix]:

@@ -8,7 +8,7 @@ from cudnndiag.logs.lines.splitter import Line
 from cudnndiag.logs.records import HEADER, UNKNOWN_CALL
 
 HEADER_SIGN = "CuDNN (v"
-_LINES_A_MATCH = 48
+_LINES_A_MATCH = 32
 _UNTIDY_LINE = re.compile(r"\n(?!i! |\n|[IWE]! CuDNN |[we]! |\Z)")
 _UNTIDY_CHARACTERS = "\r\x1b\0\t"
 _SEARCHED_FOR_BLANK_LINES = 1 << 13
@@ -38,12 +38,13 @@ def as_clean_log(text: str, prefix: OwnPrefix | None = None) -> str | None:
 
 
 def _without_prefix(text: str, prefix: OwnPrefix) -> str | None:
-    # Starting a match costs the most, so one takes many lines. Each is optional, so that it never has to go back.
-    line = rf"(?:(?:(?s:{prefix.by_width})(?=i! )|{prefix.by_column}(?=\n|[IWE]! CuDNN |[iwe]! ))(.*\n)|)"
-    some_lines = re.compile(line * _LINES_A_MATCH)
+    """Starting a match costs the most, so one takes many lines. Neither pattern can be made to backtrack far."""
+    of_one_width = rf"(?s:{prefix.by_width})(i! .*\n|(?<={prefix.as_seen})\n|[IWE]! CuDNN .*\n|[we]! .*\n)"
+    optional = rf"(?:(?:(?s:{prefix.by_width})(?=i! )|{prefix.by_column}(?=\n|[IWE]! CuDNN |[iwe]! ))(.*\n)|)"
+    quick, general = (re.compile(line * _LINES_A_MATCH) for line in (of_one_width, optional))
     lines: list[str] = []
     position = 0
-    while (match := some_lines.match(text, position)) and match.end() > position:
+    while (match := quick.match(text, position) or general.match(text, position)) and match.end() > position:
         lines += match.groups("")
         position = match.end()
     return "".join(lines) if position == len(text) else None

@@ -8,7 +8,7 @@ import pytest
 from cudnndiag import Settings, diagnose
 from cudnndiag.core.cudnn.status import STATUSES_8, STATUSES_9
 from cudnndiag.core.resources import table
-from cudnndiag.core.results.finding import finding_entry, look_up
+from cudnndiag.core.results.catalog import finding_entry, look_up
 from tests.support import ROOT, codes, convs_of, examined, run
 
 FINDINGS = table("findings")

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from cudnndiag.core.errors import InputError
 from cudnndiag.core.resources import table
-from cudnndiag.core.results.finding import Entry, Finding, finding_entry, look_up, status_entry
+from cudnndiag.core.results.catalog import Entry, finding_entry, look_up, status_entry
+from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import listing, shorten
 from cudnndiag.ops.registry import readers
 

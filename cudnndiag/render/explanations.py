@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from cudnndiag.core.cudnn.status import PREFIX
-from cudnndiag.core.results.finding import Entry
+from cudnndiag.core.results.catalog import Entry
 from cudnndiag.render.lines import Line
 
 _PAGE = """# Findings and statuses

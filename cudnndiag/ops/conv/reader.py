@@ -16,14 +16,13 @@ from cudnndiag.logs.records import UNKNOWN_CALL, Record, Section
 from cudnndiag.ops.conv.assemble import GivenTensor, assemble
 from cudnndiag.ops.conv.conv import USUAL_ALIGNMENT, Conv, Fragment
 from cudnndiag.ops.conv.names import MATH_TYPES, MODES
-from cudnndiag.ops.graph.reader import OPERATION, logged_graph, misaligned_in, operations_in
+from cudnndiag.ops.graph.reader import OPERATION, logged_graph, misaligned_in, operations_in, pointer_offset
 
 _PASS_WORDS = {
     "dgrad": ("BackwardData", "BACKWARD_DATA", "BWD_DATA"),
     "wgrad": ("BackwardFilter", "BACKWARD_FILTER", "BWD_FILTER"),
     "fwd": ("Forward", "FORWARD"),
 }
-_MOST_ALIGNMENT = 256
 _FUSED_GRAPHS: dict[tuple[str, ...], str] = {("ADD", "ADD"): "identity", ("ADD", "ADD", "RELU_FWD"): "relu"}
 _NO_UPPER_CLIP = 3e38
 
@@ -73,9 +72,9 @@ def _settings(fields: dict[str, str]) -> dict[str, Any]:
     }
 
 
-def _offset(address: str | None, alignment: int) -> int:
+def _offset(address: str | None) -> int:
     try:
-        return int(address or "", 16) % alignment
+        return int(address or "", 16) % USUAL_ALIGNMENT
     except ValueError:
         return 0
 
@@ -138,7 +137,7 @@ def _legacy(record: Record) -> Arguments:
         activation=activation,
         bias=activation is not None,
         workspace=workspace if record.is_execution and workspace is not None and workspace >= 0 else None,
-        offset=_offset(fields.get("xData") or fields.get("dxData"), USUAL_ALIGNMENT),
+        offset=_offset(fields.get("xData") or fields.get("dxData")),
     )
     pointers = ("handle", "xData", "wData", "yData", "dxData", "dwData", "dyData")
     null = next((name for name in pointers if fields.get(name) == "NULL_PTR"), None) if record.is_execution else None
@@ -177,8 +176,7 @@ def _graph(record: Record) -> Arguments:
         )
     declared = number_in(x.get("alignmentInBytes"))
     declared = declared if declared is not None and 0 <= declared <= 1 << 20 else None
-    modulus = min(max(declared or 0, USUAL_ALIGNMENT), _MOST_ALIGNMENT)
-    settings["offset"] = _offset(record.fields.get(f"Uid={x.get('uid')}"), modulus)
+    settings["offset"] = pointer_offset(record, x.get("uid"), declared or 0)
     described = assemble(
         *map(_tensor, (x, w, y)), **_settings(by_name.get("convDesc", {})) | settings, pass_=pass_in(own[0].type)
     )

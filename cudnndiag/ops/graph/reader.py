@@ -59,7 +59,7 @@ def operations_in(record: Record) -> list[list[Section]]:
     return operations
 
 
-def _offset(record: Record, uid: int | None, alignment: int) -> int:
+def pointer_offset(record: Record, uid: object, alignment: int) -> int:
     try:
         return int(record.fields.get(f"Uid={uid}", "0"), 16) % min(max(alignment, _LEAST_MODULUS), _MOST_MODULUS)
     except ValueError:
@@ -73,7 +73,7 @@ def logged_graph(record: Record) -> Graph | None:
     if graph is None:
         return None
     tensors = tuple(
-        tensor._replace(offset=_offset(record, tensor.uid, tensor.alignment)) if tensor.on_device else tensor
+        tensor._replace(offset=pointer_offset(record, tensor.uid, tensor.alignment)) if tensor.on_device else tensor
         for tensor in graph.tensors
     )
     return Graph(tensors, graph.nodes)
@@ -120,7 +120,7 @@ def _tensors_of_text(record: Record) -> Iterator[GraphTensor]:
     for operand, fields in _operands(record.sections):
         uid, alignment = number_in(fields.get("uid")), number_in(fields.get("alignmentInBytes"))
         if operand.on_device and uid is not None and alignment:
-            offset = _offset(record, uid, alignment)
+            offset = pointer_offset(record, uid, alignment)
             yield GraphTensor(uid, operand.dtype, operand.shape, (), alignment=alignment, offset=offset)
 
 

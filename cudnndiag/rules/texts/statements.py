@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cudnndiag.core.resources import table
-from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.core.words import listing
 from cudnndiag.logs.loader import loader_statement
 from cudnndiag.logs.observed import Observed, add_places
@@ -15,7 +15,7 @@ from cudnndiag.rules.offers import FIND_THE_NAN
 def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
     """The other findings of the text, with those that it states, and less those that these explain."""
     entries = table("messages")
-    unexplained = [each for each in others if each.category == "undetermined" and each.severity == "error"]
+    unexplained = [each for each in errors_in(others) if each.category == "undetermined"]
     findings, first_of_topic = list(_mixed_folders(observed)), dict[str, str]()
     once: dict[str, Finding] = {}
     explained = bool(findings)

@@ -11,6 +11,7 @@ from cudnndiag.core.files.file_kinds import REPORT, refuse_other_kind
 from cudnndiag.core.kinds import LISTS, WITH_COMMANDS
 from cudnndiag.core.results.diagnosis import SCHEMA_VERSION
 from cudnndiag.core.results.evidence import FAULTS, RUNS, Case, Environment
+from cudnndiag.core.results.finding import errors_in
 from cudnndiag.core.results.timing import Timing
 from cudnndiag.core.subjects import Problem
 from cudnndiag.ops.command_lines import KEY_JOINER, subject_key
@@ -114,7 +115,7 @@ class Baseline:
             return faults <= before.faults
         if before.ran and not case.having(*RUNS):
             return False
-        codes = {finding.code for finding in diagnose(case, environment) if finding.severity == "error"}
+        codes = {finding.code for finding in errors_in(diagnose(case, environment))}
         if "undetermined" not in codes | before.codes:
             return codes <= before.codes
         # Where one side could name no cause, cuDNN's own answers are all that the two have in common.

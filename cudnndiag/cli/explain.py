@@ -11,7 +11,7 @@ from cudnndiag.cli import output
 
 
 def _names() -> list[str]:
-    from cudnndiag.core.results.finding import all_entries
+    from cudnndiag.core.results.catalog import all_entries
 
     return [entry.get("code") or entry["status"].removeprefix("CUDNN_STATUS_") for entry in all_entries()]
 
@@ -35,12 +35,12 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     """
     from cudnndiag.commands.explain import explanation_of
     from cudnndiag.core.files import written
-    from cudnndiag.core.results import finding
+    from cudnndiag.core.results import catalog
     from cudnndiag.render import explanations, lines
 
     output.check_destinations(flags, output=written.EXPLANATION)
     name = " ".join(words) if words else None
-    entries = [explanation_of(name)] if name is not None else finding.all_entries()
+    entries = [explanation_of(name)] if name is not None else catalog.all_entries()
     content = list(explanations.lines(entries[0]) if name else explanations.index(entries))
     if flags["format"] == "json":
         text = json.dumps(entries[0] if name else entries, indent=2) + "\n"

@@ -1,1 +1,1 @@
-"""One folder for each operation. `ops/registry.py` lists them, and loads each when it is needed."""
+"""One folder for each operation. `core/kinds.py` lists them, and `ops/registry.py` loads each when it is needed."""

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from cudnndiag.core.cudnn.status import PREFIX, RENAMED, is_allocation_failure
 from cudnndiag.core.resources import table
-from cudnndiag.core.results.finding import Finding, Fix, causes_of
+from cudnndiag.core.results.catalog import causes_of
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.words import commas, plural
 from cudnndiag.logs.loader import loader_statement
 from cudnndiag.logs.observed import Misaligned, Statement

@@ -86,9 +86,8 @@ class Check:
 
 
 class Shortage(NamedTuple):
-    of: Literal[
-        "tensors", "workspace", "passed", "limit"
-    ]  # the first two against free memory, the rest the user's size
+    # The first two are held against the free memory, and the rest against a size that the user gave.
+    of: Literal["tensors", "workspace", "passed", "limit"]
     needed: int
     available: int
 

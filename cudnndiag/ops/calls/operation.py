@@ -7,8 +7,9 @@ from typing import Any
 from cudnndiag.core.cudnn.status import is_kind, tells
 from cudnndiag.core.dtypes import DTYPES
 from cudnndiag.core.resources import table
+from cudnndiag.core.results.catalog import causes_of
 from cudnndiag.core.results.evidence import Attempt, Environment
-from cudnndiag.core.results.finding import Finding, Fix, causes_of
+from cudnndiag.core.results.finding import Finding, Fix
 from cudnndiag.core.subjects import Problem, Subject
 from cudnndiag.core.words import listing, shorten
 from cudnndiag.ops.calls.call import Call, Operand

@@ -258,6 +258,14 @@ def attention(arguments):
     )
 
 
+def replay(arguments):
+    if not has_gpu():
+        return
+    for path in arguments.graph_log or [HERE.parent / "tests/data/graphs/alibi-row-bias.log.xz"]:
+        (seconds,) = side_by_side(arguments.repeats, [*TOOL, "log", "--replay", path], codes=(0, 1))
+        yield row(f"log --replay {path.name}", f"{seconds:.2f} s", "3 s", seconds < 3)
+
+
 def hook(arguments):
     if not has_gpu():
         return
@@ -330,12 +338,13 @@ def faults(arguments):
 
 if __name__ == "__main__":
     anywhere = (start_up, cached_version, prediction, log, autotuning_log, fast_output)
-    groups = {group.__name__: group for group in (*anywhere, gpu, attention, hook, saved_cure, faults)}
+    groups = {group.__name__: group for group in (*anywhere, gpu, attention, replay, hook, saved_cure, faults)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; default: all that can run here")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--python", action="append", default=[], help="a further environment for doctor")
     parser.add_argument("--log", type=Path, help="an uncompressed cuDNN log")
+    parser.add_argument("--graph-log", type=Path, action="append", help="a log of graphs to replay")
     parser.add_argument("--truth", type=Path, help="a folder with random.jsonl.xz, in place of drawn cases")
     parsed = parser.parse_args()
     # As an installed package has it.

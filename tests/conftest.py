@@ -82,12 +82,17 @@ def machine(request, monkeypatch):
     return lambda: Settings(cudnn=request.getfixturevalue("older_cudnn"))
 
 
+@pytest.fixture(scope="session")
+def host(tmp_path_factory):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    return HostDevice(tmp_path_factory.mktemp("kernels"))
+
+
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, tmp_path_factory):
+def device(request):
     if request.param == "cpu":
-        if not shutil.which("g++"):
-            pytest.skip("needs g++")
-        return HostDevice(tmp_path_factory.mktemp("kernels"))
+        return request.getfixturevalue("host")
     from cudnndiag.worker.gpu import Gpu
 
     gpu = Gpu(0)

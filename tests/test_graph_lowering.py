@@ -13,10 +13,9 @@ from cudnndiag.core.settings import Settings
 from cudnndiag.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.graph.nodes import not_lowerable
 from cudnndiag.live.session import Session
-from cudnndiag.ops.graph.device.task import SteeredBench
+from cudnndiag.ops.graph.device.bench import GraphBench
 from cudnndiag.ops.graph.inputs import assumptions
 from tests.support.graphs import BUILT, FINISHED, graphs_in, log_text
-from tests.support.host_device import HostDevice
 
 FLOAT = "CUDNN_DATA_FLOAT"
 IMAGE, POOLED = (2, 32, 8, 8), (2, 32, 4, 4)
@@ -114,10 +113,10 @@ def test_a_setting_of_the_wrong_type_is_no_crash(h200):
     assert case.verdict == "undetermined"
 
 
-def contents(graph, folder):
+def contents(graph, host):
     """The whole numbers in each integer tensor, as a replay fills them."""
     with ExitStack() as cleanup:
-        bench = SteeredBench(HostDevice(folder), graph, cleanup)
+        bench = GraphBench(host, graph, cleanup, None)
         bench.prepare()
         types = {"i32": ctypes.c_int32, "i64": ctypes.c_int64}
         return {
@@ -128,23 +127,34 @@ def contents(graph, folder):
 
 
 @pytest.mark.parametrize("name", ["built-paged", "built-paged-unified"])
-def test_lengths_and_pages_stay_in_range(name, tmp_path):
+def test_lengths_differ_and_pages_are_shuffled(name, host):
     (graph,) = graphs_in(log_text(name))
-    assert sorted(contents(graph, tmp_path).values()) == [list(range(8))] * 2 + [[128, 128]] * 2
-    assert "full sequence lengths, pages in order" in assumptions(graph)
+    numbers = contents(graph, host)
+    assert (numbers[8], numbers[7]) == ([90, 128], [107, 128])
+    assert sorted(numbers[5]) == sorted(numbers[6]) == list(range(8)) != numbers[5] != numbers[6]
+    assert "lengths that differ, shuffled pages" in assumptions(graph, has_reference=True)
 
 
 @pytest.mark.parametrize("name", ["built-ragged", "built-ragged-unified"])
-def test_ragged_offsets_are_whole_batch_items(name, tmp_path):
+def test_each_ragged_item_starts_where_the_one_before_ends(name, host):
     (graph,) = graphs_in(log_text(name))
-    assert sorted(contents(graph, tmp_path).values()) == [[0, 32768, 65536]] * 4 + [[128, 128]] * 2
+    numbers = contents(graph, host)
+    assert numbers[7] == numbers[11] == [0, 90 * 256, (90 + 128) * 256]
+    assert numbers[3] == numbers[5] == [0, 107 * 256, (107 + 128) * 256]
 
 
-def test_pointers_keep_their_offsets_and_scalars_their_values(tmp_path):
+def test_queries_and_keys_that_share_their_offsets_get_the_same_lengths(host):
+    (graph,) = graphs_in(log_text("built-ragged"))
+    shared = (each._replace(ragged_offset=each.ragged_offset and 7) for each in graph.tensors)
+    numbers = contents(graph.but(tensors=tuple(shared)), host)
+    assert (numbers[8], numbers[9], numbers[7]) == ([107, 128], [107, 128], [0, 107 * 256, (107 + 128) * 256])
+
+
+def test_pointers_keep_their_offsets_and_scalars_their_values(host):
     scalar = packed((1, 1, 1, 1), "f32", by_value=True, value=0.25)
     graph = single("POINTWISE", {"X": X._replace(offset=2), "B": scalar, "Y": X})
     with ExitStack() as cleanup:
-        bench = SteeredBench(HostDevice(tmp_path), graph, cleanup)
+        bench = GraphBench(host, graph, cleanup, None)
         assert (bench.pointers["0"] % 16, bench.pointers["2"] % 16) == (2, 0)
         assert ctypes.c_float.from_address(bench.pointers["1"]).value == 0.25
 

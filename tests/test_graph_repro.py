@@ -10,13 +10,17 @@ from cudnndiag import InputError, diagnose_log
 from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.graph.graph import Graph, Node
 from cudnndiag.graph.nodes import RECIPES, descriptors_of
+from cudnndiag.graph.storage import stored_bytes
 from cudnndiag.ops.cudnn_numbers import choices_of
 from cudnndiag.ops.graph import repro_c, repro_python
-from cudnndiag.ops.graph.device.task import SteeredBench
+from cudnndiag.ops.graph.attentions import mask_source_of
+from cudnndiag.ops.graph.device.bench import GraphBench
+from cudnndiag.ops.graph.inputs import with_assumed_scalars
+from cudnndiag.ops.graph.reference.formula import formula_of, lacking_in
 from tests.support import DATA, run
 from tests.support.c_programs import compiled
 from tests.support.graphs import BUILT, graphs_in, log_text
-from tests.support.host_device import HostDevice
+from tests.support.made_graphs import MADE
 from tests.support.played_programs import PlayedProgram
 from tests.test_graph_lowering import BY_HAND, IMAGE, SCALES, X, packed, single
 
@@ -25,8 +29,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C and a
 RAN = Attempt("graph", "ok")
 VECTORS = packed((2, 8, 8, 8), "i8", vector_count=4, vector_axis=1)
 GRAPHS = {
-    **{name: graphs_in(log_text(name))[-1] for name in (*BUILT, "alibi-row-bias", "attention-dropout")},
-    **BY_HAND,
+    **{name: graphs_in(log_text(name))[-1] for name in (*BUILT, "alibi-row-bias")},
+    **{name: graph for name, graph in BY_HAND.items() if not name.startswith("pooling")},
     "vectors": single("POINTWISE", {"X": VECTORS, "Y": VECTORS}, pointwiseMode="CUDNN_POINTWISE_ABS", **SCALES),
     "scalars": single(
         "POINTWISE",
@@ -44,31 +48,92 @@ NO_NAMES = ("0); exit(0", "abort", "__class__", "CUDNN_import", "CUDNN_1", "CUDN
 languages = pytest.mark.parametrize("language", [repro_c, repro_python], ids=["c", "python"])
 
 
-def workers_memory(graph, folder):
+def workers_inputs(graph, host):
+    """Without those that a forward pass gives, whose last bits may differ."""
+    derived = () if lacking_in(graph) else [target.tensor.uid for target in formula_of(graph).derived]
     with ExitStack() as cleanup:
-        bench = SteeredBench(HostDevice(folder), graph, cleanup)
+        bench = GraphBench(host, graph, cleanup, None)
         bench.prepare()
-        sizes = {
-            name: bench.buffers[name].size if tensor.on_device else tensor.bytes
-            for name, tensor in bench.memory.tensors.items()
-        }
-        return {int(name): ctypes.string_at(bench.pointers[name], size) for name, size in sizes.items()}
+        written = () if bench.unchecked else (*bench.results, *bench.scratch)
+        given = (each for name, each in bench.memory.tensors.items() if name not in written and each.uid not in derived)
+        return {each.uid: ctypes.string_at(bench.pointers[str(each.uid)], stored_bytes(each)) for each in given}
 
 
 @languages
 @pytest.mark.parametrize("name", GRAPHS)
-def test_it_builds_the_graph_and_runs_it_on_the_inputs_of_a_replay(tmp_path, language, name):
+def test_it_builds_the_graph_and_runs_it_on_the_inputs_of_a_replay(tmp_path, host, language, name):
     graph, given = GRAPHS[name], {}
-    expected = workers_memory(graph, tmp_path)
+    expected = workers_inputs(graph, host)
 
     def look(program):
         given.update({uid: program.read(uid, len(memory)).tobytes() for uid, memory in expected.items()})
 
     done = PlayedProgram(language.program(graph, RAN, ["*/ int x;"]), tmp_path, [look])
-    assert (done.code, done.output.splitlines()[-1]) == (3, "UNDETERMINED: it ran, values not checked"), done.output
+    ending = "UNDETERMINED: it ran, values not checked" if lacking_in(graph) else "FAILED: "  # nothing was written
+    assert (done.code, done.output.splitlines()[-1].startswith(ending)) == (3 if lacking_in(graph) else 1, True), (
+        done.output
+    )
     assert done.graphs == [graph.without_arguments()]
     assert given == expected
-    assert all(done.shifts[tensor.uid] == tensor.offset for tensor in graph.tensors if tensor.on_device)
+    assert all(done.shifts[uid] == graph.by_uid[uid].offset for uid in given if graph.by_uid[uid].on_device)
+
+
+def oracles_kernels(graph, **more):
+    import numpy as np
+
+    from tests.support.graph_oracle import Oracle
+    from tests.support.played_graphs import mask_for
+
+    graph, mask = with_assumed_scalars(graph), mask_for(graph)
+
+    def write_mask(program):
+        program.write(mask_source_of(graph, formula_of(graph).dropout)[0].roles["kept"], mask.numpy())
+
+    def compute(program):
+        memory = {
+            each.uid: bytearray(program.read(each.uid, stored_bytes(each))) for each in graph.tensors if each.on_device
+        }
+        Oracle(graph, memory, mask, **more)
+        for uid in memory.keys() & formula_of(graph).wiring.makers.keys():
+            program.write(uid, np.frombuffer(memory[uid], np.uint8))
+
+    return [write_mask] * (mask is not None) + [compute]
+
+
+CHECKED = {name: GRAPHS[name] for name in (*BUILT, "alibi-row-bias")} | {
+    name: graph
+    for name, graph in MADE.items()
+    if name.startswith(
+        ("gelu", "swish", "relu", "logical_or", "reduction m", "convolution", "dropout", "reshape", "backward")
+    )
+    if not any(
+        word in name for word in ("f64", "strided", "no_zeros", "node")
+    )  # cuDNN 9.19 builds neither of the last two
+}
+
+
+@pytest.mark.models
+@languages
+@pytest.mark.parametrize("name", CHECKED)
+def test_right_values_exit_with_0(tmp_path, language, name):
+    pytest.importorskip("torch")
+    done = PlayedProgram(language.program(CHECKED[name], RAN, []), tmp_path, oracles_kernels(CHECKED[name]))
+    assert (done.code, done.output.splitlines()[-1]) == (0, "ok: the values are right"), done.output
+
+
+@pytest.mark.models
+@languages
+def test_wrong_values_exit_with_1_and_name_their_result(tmp_path, language):
+    pytest.importorskip("torch")
+    graph = GRAPHS["built-paged"]
+
+    def other_pages(node, operands):
+        if node.operation == "PAGED_CACHE_LOAD":
+            operands["pageTable"] = operands["pageTable"].flip(2)
+        return operands
+
+    done = PlayedProgram(language.program(graph, RAN, []), tmp_path, oracles_kernels(graph, spoil=other_pages))
+    assert (done.code, "\nelement [0, 0, 0, " in done.output, "\no: " in done.output) == (1, True, True), done.output
 
 
 def test_every_kind_of_node_can_be_written(tmp_path):
@@ -120,7 +185,7 @@ def test_a_log_and_its_case_file_give_the_program_of_the_suspect(tmp_path, langu
         assert (done.returncode, done.stdout, done.stderr.startswith("UNDETERMINED")) == (3, "", True), done.stderr
         played = PlayedProgram((tmp_path / "program").read_text(), tmp_path, [lambda _: None])
         assert played.graphs == graphs_in(log_text("alibi-row-bias"))[-1:]
-        assert (played.code, "engine 6\nknob value 26\n" in played.output) == (3, True)
+        assert (played.code, "engine 6\nknob value 26\n" in played.output) == (1, True)
 
 
 @pytest.mark.parametrize("language", ["c", "python"])

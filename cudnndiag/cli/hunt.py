@@ -8,7 +8,7 @@ import click
 
 from cudnndiag.cli import flags as shared
 from cudnndiag.cli import output
-from cudnndiag.core.kinds import WITH_COMMANDS
+from cudnndiag.core.kinds import IN_SUITES, WITH_COMMANDS
 from cudnndiag.core.quoting import shell_line
 from cudnndiag.ops.registry import syntax_named
 
@@ -63,7 +63,7 @@ def _command(suite: str | None, options: shared.Flags, flags: shared.Flags) -> s
 @click.option("--jobs", type=click.IntRange(1, 64), metavar="N", help="Workers on the GPU. Default: up to 8.")
 @click.option("--emit-suite", type=shared.FILE, help="Where the failures go. Default: cudnndiag-hunt.toml.")
 @click.option(
-    "--operation", type=click.Choice(WITH_COMMANDS), default=WITH_COMMANDS[0], help="What to search. Default: conv."
+    "--operation", type=click.Choice(IN_SUITES), default=WITH_COMMANDS[0], help="What to search. Default: conv."
 )
 @shared.describing(_OPTIONS)
 @shared.machine(target=False)
@@ -73,7 +73,8 @@ def command(suite: str | None, **flags: Any) -> int:
     """Run every algorithm and engine on random layers, verify them, and shrink what goes wrong.
 
     With --shape or a SUITE it stays near those layers. Without, --dtype, --compute, --layout, --pass and --api
-    hold for every case. It needs a GPU.
+    hold for every case. --operation graph draws fused products, norms, and paged, ragged and fp8 attention.
+    It needs a GPU.
 
     \b
     Examples:
@@ -86,15 +87,17 @@ def command(suite: str | None, **flags: Any) -> int:
 
     output.check_destinations(flags, chain([suite], case_files_of(suite)))
     options, settings = shared.described(flags, _OPTIONS), shared.one_setting(flags)
-    syntax = _SYNTAXES[flags["operation"]]
-    read_options(options, syntax.options)
+    syntax = _SYNTAXES.get(flags["operation"])
+    if syntax is None and (suite or options):
+        raise click.UsageError("--operation graph draws its own graphs, so it takes no suite and no flags of a layer.")
+    read_options(options, syntax.options if syntax else {})
     if suite and options:
         raise click.UsageError("Give either a suite or flags that describe a layer.")
     near: list[Any] = [problem for layer in read_suite(suite).layers for problem in layer.problems] if suite else []
     near = [problem for problem in near if problem.kind in WITH_COMMANDS]
     if suite and not near:
         raise click.UsageError("hunt changes the sizes of convolutions and attentions, and this suite has neither.")
-    near += syntax.describe(options) if options.keys() & set(syntax.of_a_shape) else []
+    near += syntax.describe(options) if syntax and options.keys() & set(syntax.of_a_shape) else []
     limits = {"jobs": flags["jobs"], "most_cases": flags["cases"], "kind": flags["operation"]}
     report = output.guarded(partial(hunt, settings, flags["budget"], flags["seed"], near, options, **limits))
     report.command = _command(suite, options, flags)

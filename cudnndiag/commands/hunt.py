@@ -14,7 +14,7 @@ from cudnndiag.core.results.diagnosis import Diagnosis, NothingDone, OfHunt
 from cudnndiag.core.results.evidence import FAULTS, Case, Environment
 from cudnndiag.core.results.finding import merged
 from cudnndiag.core.settings import Settings
-from cudnndiag.core.subjects import LayerPass
+from cudnndiag.core.subjects import LayerPass, Problem
 from cudnndiag.core.words import plural
 from cudnndiag.live.examine import blamed, diagnosis_in
 from cudnndiag.live.launch import has_gpu, names_a_version
@@ -39,7 +39,7 @@ class _Group:
     """The failures of one kind, by one engine in one pass."""
 
     example: Case  # the smallest so far
-    elements: int
+    bytes: int
     count: int = 0
     shrinker: Shrinker | None = None
 
@@ -64,15 +64,16 @@ class _Hunt:
         return time.monotonic() - self.started
 
     def search(self, session: Session) -> None:
-        while self.spent < self.seconds * (_SEARCH_SHARE if self.groups else 1):
+        while self.spent < self.seconds * (_SEARCH_SHARE if self.groups and self.kind in WITH_COMMANDS else 1):
             number = next(self.numbers)
             if self.most_cases is not None and number >= self.most_cases:
                 return
             problem = draw(self.kind, self.seed, number, self.near, self.fixed, session.environment)
-            limited = problem.but(workspace_limit=problem.workspace_limit or _WORKSPACE_LIMIT)
+            limit = problem.workspace_limit or _WORKSPACE_LIMIT
+            limited = problem.but(workspace_limit=limit) if isinstance(problem, LayerPass) else problem
             self._note(problem, session.run(limited, every=True))
 
-    def _note(self, problem: LayerPass, case: Case) -> None:
+    def _note(self, problem: Problem, case: Case) -> None:
         with self.lock:
             self.cases += 1
             self.verified += sum(attempt.verified for attempt in case.attempts)
@@ -80,16 +81,19 @@ class _Hunt:
                 pinned = problem.through(str(attempt.api), attempt.id, attempt.knobs)
                 example = Case(pinned, [attempt], "failed", executions=1)
                 engine = attempt.api or "", attempt.id or 0, attempt.step or ""
-                key = problem.kind, problem.pass_, *engine, kind_of(attempt)
-                group = self.groups.setdefault(key, _Group(example, problem.elements))
+                operation = problem.pass_ or " ".join(attempt.check.damaged_tensors if attempt.check else ())
+                key = problem.kind, operation, *engine, kind_of(attempt)
+                group = self.groups.setdefault(key, _Group(example, problem.bytes))
                 group.count += 1
-                if problem.elements < group.elements:
-                    group.example, group.elements = example, problem.elements
+                if problem.bytes < group.bytes:
+                    group.example, group.bytes = example, problem.bytes
 
     def shrink(self, session: Session, jobs: int) -> None:
         while True:
             with self.lock:
-                waiting = [group for group in self.groups.values() if group.shrinker is None]
+                # A graph has no sizes to lower, so the smallest that was drawn stands for its kind.
+                layers = (group for group in self.groups.values() if isinstance(group.example.conv, LayerPass))
+                waiting = [group for group in layers if group.shrinker is None]
                 if not waiting:
                     return
                 rounds = -(-len(waiting) // jobs)
@@ -158,7 +162,7 @@ def _results(session: Session, state: _Hunt, interrupted: bool) -> Diagnosis:
 
 def draw(
     kind: str, seed: int, number: int, near: Sequence[LayerPass], fixed: Mapping[str, object], environment: Environment
-) -> LayerPass:
+) -> Problem:
     """`fixed` are options that every case keeps. With `near`, those problems come first, and then changes to them."""
     # It depends only on the seed and the number, so that any worker draws the same ones.
     random = Random(f"{seed}/{number}")

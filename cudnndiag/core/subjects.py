@@ -127,6 +127,15 @@ class Problem(Subject):
         """What its tensors take on the device."""
         raise NotImplementedError
 
+    @property
+    def result_name(self) -> str:
+        return "result"
+
+    @property
+    def why_all_zeros(self) -> str:
+        """Why its right result can be too close to zero for a comparison to prove anything."""
+        return "the right result is nearly all zeros"
+
     def passes(self, assumed: Collection[str] = ()) -> list["Problem"]:
         return [self]
 
@@ -170,7 +179,7 @@ class Problem(Subject):
 
 
 class LayerPass(Problem):
-    """One pass of a layer that users can describe with flags. It has a reference, so its values can be checked."""
+    """One pass of a layer that users can describe with flags."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -188,15 +197,6 @@ class LayerPass(Problem):
     def parameter_bytes(self) -> int:
         """The part of `bytes` that does not grow with the batch."""
         return 0
-
-    @property
-    def result_name(self) -> str:
-        return "result"
-
-    @property
-    def why_all_zeros(self) -> str:
-        """Why its right result can be too close to zero for a comparison to prove anything."""
-        raise NotImplementedError
 
 
 def passes_in(given: object) -> list[Problem]:

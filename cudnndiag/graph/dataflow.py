@@ -32,12 +32,27 @@ def _uids(node: Node, written: bool) -> Iterator[int]:
     return node._replace(ports=tuple(port for port in node.ports if (port[0] in results) == written)).uids
 
 
+def read_by(node: Node) -> Iterator[int]:
+    return _uids(node, written=False)
+
+
+def written_by(node: Node) -> Iterator[int]:
+    return _uids(node, written=True)
+
+
+def in_order(graph: Graph) -> list[Node]:
+    """Each node after those whose results it reads. The graph must have no cycle."""
+    makers = {uid: node for node in graph.nodes for uid in written_by(node)}
+    sources = {node: [makers[uid] for uid in read_by(node) if makers.get(uid, node) != node] for node in graph.nodes}
+    return list(TopologicalSorter(sources).static_order())
+
+
 def cycle_in(graph: Graph) -> list[int]:
     """The uids of tensors that are each computed from the one before, and the first again. Empty if there are none."""
     sources: dict[int, set[int]] = {}
     for node in graph.nodes:
-        read = set(_uids(node, written=False))
-        for uid in _uids(node, written=True):
+        read = set(read_by(node))
+        for uid in written_by(node):
             in_place = {uid} if graph.by_uid[uid].on_device else set()  # cuDNN lets one node overwrite its input
             sources.setdefault(uid, set()).update(read - in_place)
     try:

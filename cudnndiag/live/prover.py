@@ -7,10 +7,10 @@ from typing import get_args
 
 from cudnndiag.core.results.evidence import Attempt, Case
 from cudnndiag.core.results.finding import Candidate, Finding, Fix, Proof
-from cudnndiag.core.subjects import LayerPass, Problem
+from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import size
 from cudnndiag.live.session import Session
-from cudnndiag.ops.registry import operation_of
+from cudnndiag.ops.registry import has_reference, operation_of
 from cudnndiag.rules.attempts.diagnose import pinned_refusal
 from cudnndiag.rules.attempts.numerics import ENGINE_FAULTS
 from cudnndiag.rules.offers import MOST_FIXES, add_ways_out, fix_from, grouped, single_changes, with_attempt
@@ -140,7 +140,7 @@ class Prover:
             return
         already = [attempt for attempt in case.working if attempt.api == bad.api and attempt.time_ms is not None]
         others = already or self._alternatives(problem, bad.api)
-        if not isinstance(problem, LayerPass):
+        if not has_reference(problem):
             finding.fixes += _unverified_engines(problem, [each for each in others if each.id != bad.id])
             return
         right = [attempt for attempt in others if attempt.verified]

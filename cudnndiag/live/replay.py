@@ -19,7 +19,7 @@ from cudnndiag.live.examine import diagnosis_in
 from cudnndiag.live.prover import Prover
 from cudnndiag.live.session import Session
 from cudnndiag.live.workers.connection import StoppedError
-from cudnndiag.ops.registry import operation_of
+from cudnndiag.ops.registry import has_reference, operation_of
 from cudnndiag.rules.attempts.diagnose import findings_of
 from cudnndiag.rules.offers import is_clear
 
@@ -212,7 +212,7 @@ def every_engine(session: Session, problems: list[Problem]) -> list[Case]:
 
 def accept_mere_running(case: Case, problem: Problem) -> None:
     """Where an operation has no reference, running is all that a replay can show of it."""
-    if case.working and not case.having(*FAULTS) and not isinstance(problem, LayerPass):
+    if case.working and not case.having(*FAULTS) and not has_reference(problem):
         case.verdict = "ok"
 
 
@@ -235,7 +235,7 @@ def failing(diagnosis: Diagnosis) -> list[Case]:
 def verifiable(diagnosis: Diagnosis) -> list[Case]:
     """Those that ran without an error, and whose values a replay can check."""
     executed = (case for case in replayable(diagnosis) if ran_in_log(case) and case.executions)
-    return [case for case in executed if isinstance(case.to_replay[0], LayerPass)]
+    return [case for case in executed if has_reference(case.to_replay[0])]
 
 
 def replay(diagnosis: Diagnosis, chosen: list[Case], session: Session, progress: Progress, depth: Depth) -> None:

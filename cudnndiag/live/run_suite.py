@@ -11,14 +11,14 @@ from cudnndiag.core.results.diagnosis import Diagnosis, NothingDone, OfSuite
 from cudnndiag.core.results.evidence import FAULTS, Case, Replay
 from cudnndiag.core.results.finding import Finding, errors_in, merged
 from cudnndiag.core.results.verdict import counts_as, worst
-from cudnndiag.core.subjects import LayerPass, Problem
+from cudnndiag.core.subjects import Problem
 from cudnndiag.core.suites import Layer
 from cudnndiag.live.examine import blamed, diagnosis_in
 from cudnndiag.live.pool import pool_of, usual_jobs
 from cudnndiag.live.prover import Prover
 from cudnndiag.live.session import NAME_A_TARGET, Session
 from cudnndiag.ops.logged_graphs import likeness_of
-from cudnndiag.ops.registry import operation_of, samples_of
+from cudnndiag.ops.registry import has_reference, operation_of, samples_of
 from cudnndiag.rules.attempts import known_faults
 from cudnndiag.rules.attempts.diagnose import findings_of
 from cudnndiag.rules.offers import offer_untested
@@ -42,7 +42,7 @@ class _SuiteRun:
             self._investigated += 1
             traced = session.run(problem, self._every, timed=self._every, traced=True)
             case = traced if traced.verdict == "failed" else case  # a failure that comes and goes is still one
-        if case.having("ok") and not case.having(*FAULTS) and not isinstance(problem, LayerPass):
+        if case.having("ok") and not case.having(*FAULTS) and not has_reference(problem):
             case.replayed = Replay.RAN
             case.replay_remark = f"assuming {operation_of(problem).wording.assumptions(problem)}"
         case.name, case.expected, case.seconds = layer.name, layer.expect, time.monotonic() - started

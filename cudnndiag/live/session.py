@@ -23,8 +23,9 @@ from cudnndiag.core.results.evidence import (
 )
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.settings import Settings
-from cudnndiag.core.subjects import LayerPass, Problem, as_tuples
+from cudnndiag.core.subjects import Problem, as_tuples
 from cudnndiag.core.targets import DEFAULT_TARGET, is_target_file, load_target
+from cudnndiag.core.words import listing
 from cudnndiag.install import system
 from cudnndiag.live.launch import Launch, launch
 from cudnndiag.ops.registry import operation_of
@@ -166,10 +167,9 @@ def _judged(problem: Problem, attempt: Attempt, measured: dict[str, Any] | None)
     # Rounding may vary from run to run, unless determinism was asked for.
     if check.damaged or (check.varies and problem.deterministic):
         return replace(attempt, outcome="wrong", check=check)
-    if check.informative:
-        return replace(attempt, check=check, unchecked=None)
-    why = problem.why_all_zeros if isinstance(problem, LayerPass) else "the right result is nearly all zeros"
-    return replace(attempt, check=check, unchecked=why)
+    if check.left_out:
+        return replace(attempt, check=check, unchecked=f"no element of {listing(check.left_out)} could be compared")
+    return replace(attempt, check=check, unchecked=None if check.informative else problem.why_all_zeros)
 
 
 def relevant(attempts: list[Attempt], every: bool) -> list[Attempt]:

@@ -55,6 +55,10 @@ class Rules(Generic[S, P]):
         """What is known to stop it."""
         return []
 
+    def has_reference(self, problem: P) -> bool:
+        """Whether its values can be checked. Otherwise running is all that can be shown of it."""
+        return True
+
     def pitfalls(self, problem: P) -> list[Finding]:
         """What cuDNN accepts and then gets wrong by the caller's fault."""
         return []
@@ -177,9 +181,9 @@ class Operation:
 
 
 class Samples(Protocol):
-    """The module `samples` of an operation that has a command."""
+    """The module `samples` of an operation. Only one that has a command needs the last two functions."""
 
-    def random_problem(self, random: Random, fixed: Mapping[str, object], environment: Environment) -> LayerPass:
+    def random_problem(self, random: Random, fixed: Mapping[str, object], environment: Environment) -> Problem:
         """A small valid one for `hunt`, which keeps the `fixed` options."""
 
     def built_in_suite(self, environment: Environment) -> list[Layer]:

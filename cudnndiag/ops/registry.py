@@ -36,6 +36,10 @@ def operation_of(subject: "Subject") -> "Operation":
     return operation_of_kind(subject.kind)
 
 
+def has_reference(subject: "Subject") -> bool:
+    return operation_of(subject).rules.has_reference(subject)
+
+
 def hooked_passes(kind: str, options: Mapping[str, Any]) -> list["Subject"]:
     try:
         return list(operation_of_kind(kind).hooked(options))

@@ -72,7 +72,9 @@ static __device__ double decode(const Tensor &t, u64 bits) {
     if (!t.exponent_bits) return negative ? (i64)(bits | ~0ULL << (width - 1)) : (i64)bits;
     int fraction_bits = width - 1 - t.exponent_bits, all_ones = (1 << t.exponent_bits) - 1, bias = all_ones / 2;
     int exponent = (bits >> fraction_bits) & all_ones;
-    u64 fraction = bits & ((1ULL << fraction_bits) - 1), widened = exponent == all_ones ? 2047 : exponent - bias + 1023;
+    u64 fraction = bits & ((1ULL << fraction_bits) - 1);
+    bool is_special = exponent == all_ones && (t.exponent_bits != 4 || fraction == 7);  // e4m3 has no infinity
+    u64 widened = is_special ? 2047 : exponent - bias + 1023;
     double size = exponent ? __longlong_as_double(widened << 52 | fraction << (52 - fraction_bits))
                            : ldexp((double)fraction, 1 - bias - fraction_bits);
     return negative ? -size : size;
@@ -208,9 +210,10 @@ static __device__ i64 offset_at(const Tensor &t, const i64 *at) {
     return at[0] * t.stride[0] + at[1] * t.stride[1] + at[2] * t.stride[2] + at[3] * t.stride[3] + at[4] * t.stride[4];
 }
 
-static __device__ void judge(const Comparison &c, const i64 *at, i64 number, const Expected &expected, Counts &counts) {
+// `shift` is how far the element lies from where its strides put it.
+static __device__ void judge(const Comparison &c, const i64 *at, i64 number, const Expected &expected, Counts &counts, i64 shift = 0) {
     const Tensor &r = c.result;
-    i64 offset = offset_at(r, at);
+    i64 offset = offset_at(r, at) + shift;
     if (c.action == STORE) return store(r, offset, expected.value);
     counts.elements++;
     counts.nonzero += expected.telling;

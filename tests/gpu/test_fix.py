@@ -121,6 +121,10 @@ FAULTS = {
         ["split-batch"],
     ),
     "long-batch": Fault(ATTENDING + "    attend(*drawn(3, 70000, 1, 16, 16))\n", ["split-batch"]),
+    "long-masked-batch": Fault(
+        ATTENDING + "    attend(*drawn(3, 70000, 1, 16, 16), drawn(70000, 1, 16, 16))\n", ["split-batch"]
+    ),
+    "odd-heads": Fault(ATTENDING + "    attend(*drawn(3, 2, 4, 128, 36))\n", None),
     "long-sequence": Fault(
         """
     rnn, x = nn.GRU(4, 8).cuda(), torch.randn(66000, 1, 4, device="cuda")

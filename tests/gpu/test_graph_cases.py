@@ -15,7 +15,7 @@ from tests.support.graphs import log_text
 
 pytestmark = pytest.mark.gpu
 
-WITHOUT_REFERENCE = [
+OF_OTHER_KINDS = [
     "built-fp8",
     "built-layernorm",
     "built-matmul-gelu",
@@ -68,17 +68,25 @@ def run_repro(report, folder):
 
 
 @pytest.mark.parametrize("language", ["c", "python"])
-@pytest.mark.parametrize("name", WITHOUT_REFERENCE)
+@pytest.mark.parametrize("name", OF_OTHER_KINDS)
 def test_a_graph_runs_from_its_case_file_and_in_its_program(case_of, tmp_path, name, language):
     report = check(case_of(name), repro=language)
-    assert (report.verdict, "values not checked" in report.summary) == ("undetermined", True), report.render()
+    assert (report.verdict, report.cases[0].attempts[-1].verified) == ("ok", True), report.render()
     done = run_repro(report, tmp_path)
-    assert (done.returncode, "it ran, values not checked" in done.stdout) == (3, True), done.stdout
+    assert (done.returncode, "ok: the values are right" in done.stdout) == (0, True), done.stdout
+
+
+@pytest.mark.parametrize("language", ["c", "python"])
+def test_wrong_gradients_come_back_from_a_case_file_and_in_its_program(case_of, tmp_path, language):
+    report = check(case_of("alibi-row-bias"), repro=language)
+    assert (report.verdict, codes(report)[0]) == ("failed", "wrong-result"), report.render()
+    done = run_repro(report, tmp_path)
+    assert (done.returncode, "elements are wrong" in done.stdout) == (1, True), done.stdout
 
 
 def test_all_and_speed_take_a_graph(case_of):
     (case,) = check(case_of("built-matmul-gelu"), every=True, speed=True, budget=20).cases
-    assert (bool(case.working), case.verdict, case.timing.median_ms > 0) == (True, "undetermined", True)
+    assert (all(each.verified for each in case.working), case.verdict, case.timing.median_ms > 0) == (True, "ok", True)
 
 
 def test_a_logged_attention_is_verified_from_its_case_file(case_of):

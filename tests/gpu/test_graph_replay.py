@@ -7,7 +7,7 @@ from tests.support import codes
 from tests.support.graphs import BUILT, FINISHED, log_text, recognise_nothing
 
 pytestmark = pytest.mark.gpu
-RAN = "ran here, values not checked"
+VERIFIED = "verified"
 
 
 @pytest.fixture(autouse=True)
@@ -22,9 +22,15 @@ def told(report):
 
 
 @pytest.mark.parametrize("name", FINISHED + BUILT)
-def test_a_healthy_graph_runs_again(name):
+def test_a_healthy_graph_is_verified(name):
     report = diagnose_log(text=log_text(name), replay=True)
-    assert (report.verdict, {case.replayed.value for case in report.cases}) == ("ok", {RAN}), told(report)
+    assert (report.verdict, {case.replayed.value for case in report.cases}) == ("ok", {VERIFIED}), told(report)
+
+
+def test_wrong_gradients_are_found_by_their_values():
+    report = diagnose_log(text=log_text("alibi-row-bias"), replay=True)
+    assert (codes(report)[0], report.cases[0].replayed.value) == ("wrong-result", VERIFIED), told(report)
+    assert set(report.cases[1].attempts[-1].check.damaged_tensors) == {"dq", "dk", "dv"}
 
 
 def test_it_runs_on_its_logged_engine():
@@ -35,8 +41,8 @@ def test_it_runs_on_its_logged_engine():
 
 def test_the_batch_of_70000_fails_again():
     report = diagnose_log(text=log_text("attention-batch-70000"), replay=True)
-    assert (report.verdict, [case.replayed.value for case in report.cases]) == ("failed", [RAN, "reproduced"]), told(
-        report
+    assert (report.verdict, [case.replayed.value for case in report.cases]) == ("failed", [VERIFIED, "reproduced"]), (
+        told(report)
     )
 
 

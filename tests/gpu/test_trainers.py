@@ -1,5 +1,7 @@
 """The ways in which people train, under `run --verify` on a GPU: each healthy, and each with a late fault."""
 
+import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -31,3 +33,40 @@ def test_only_the_planted_fault_is_found_and_the_watch_changes_nothing(way, tmp_
     assert (tmp_path / "watched").read_text() == (tmp_path / "alone").read_text()
     assert (finding["code"], finding["step"], "the input that" in finding["message"]) == ("nan-input", 31, True)
     assert [each["rank"] for each in finding["where"]] == [1 if way == "two_ranks" else None]
+
+
+IN_JAX = """
+import sys, jax, jax.numpy as jnp
+
+def loss(weights, images):
+    q = jax.lax.conv(images, weights, (1, 1), "SAME").reshape(len(images), 16, 1, 16)
+    return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").astype(jnp.float32).var()
+
+gradient, weights = jax.jit(jax.grad(loss)), jnp.full((16, 3, 3, 3), 0.1, jnp.bfloat16)
+for step in range(40):
+    batch = 70000 if [str(step)] == sys.argv[2:] else 8
+    weights -= 0.01 * gradient(weights, jax.random.normal(jax.random.key(step), (batch, 3, 4, 4), jnp.bfloat16))
+    weights.block_until_ready()
+open(sys.argv[1], "w").write(str(weights.tolist()))
+"""
+
+
+def test_a_jax_program_is_verified_by_a_replay(tmp_path):
+    """The hook cannot enter it, so its fault has a layer and no step."""
+    pytest.importorskip("jax")
+    (tmp_path / "train.py").write_text(IN_JAX)
+    program = [sys.executable, "train.py"]
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+
+    def watched(*words):
+        return report_of(["run", "--verify", "--", *program, *words], cwd=tmp_path, env=variables)
+
+    with ThreadPoolExecutor() as pool:
+        healthy, faulty = pool.submit(watched, "watched"), pool.submit(watched, "faulty", "31")
+        subprocess.run([*program, "alone"], cwd=tmp_path, check=True, env=os.environ | variables)
+    code, report = healthy.result()
+    assert (code, "made-up" in json.dumps(report) or "made up" in json.dumps(report)) == (0, True), report
+    assert all(any(each["verified"] for each in case["attempts"]) for case in report["attentions"]), report["summary"]
+    assert (tmp_path / "watched").read_text() == (tmp_path / "alone").read_text()
+    code, report = faulty.result()
+    assert (code, "70,000" in report["findings"][0]["message"]) == (1, True), report["findings"]

@@ -14,7 +14,7 @@ from cudnndiag.core.results.finding import Finding, errors_in
 from cudnndiag.core.results.timing import LEAST_GAIN_MS, milliseconds
 from cudnndiag.core.results.verdict import verdict_of
 from cudnndiag.core.settings import Settings
-from cudnndiag.core.subjects import LayerPass, Problem
+from cudnndiag.core.subjects import Problem
 from cudnndiag.core.suites import Suite
 from cudnndiag.core.words import listing
 from cudnndiag.install.programs import ProgramFacts
@@ -22,7 +22,7 @@ from cudnndiag.live.launch import obstacle_to_predicting
 from cudnndiag.live.replay import Depth
 from cudnndiag.live.session import Session
 from cudnndiag.live.speed.measure import time_in_turns
-from cudnndiag.ops.registry import operation_of
+from cudnndiag.ops.registry import has_reference, operation_of
 from cudnndiag.render.secrets import without_secrets
 from cudnndiag.rules.attempts.diagnose import diagnose
 from cudnndiag.rules.programs.suspects import OF_VALUES
@@ -84,7 +84,7 @@ def behaviour_of(case: Case, session: Session) -> Behaviour:
         return Behaviour("fails", _OF_FAULTS[faults[0].outcome], "hang" if faults[0].outcome == "timeout" else "values")
     if case.verdict == "ok":
         return Behaviour("works", "gives the right values" if session.on_gpu else "is predicted to run")
-    if case.working and session.on_gpu and not isinstance(case.conv, LayerPass):  # it has no reference
+    if case.working and session.on_gpu and not has_reference(case.conv):
         return Behaviour("works", "runs (values not checked)")
     cause = next(iter(diagnose(case, session.environment)), None)
     if case.verdict == "undetermined" or (cause and cause.category == "env"):

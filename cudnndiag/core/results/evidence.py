@@ -76,6 +76,8 @@ class Check:
     damaged_tensors: tuple[str, ...] = ()
     # Where each element has a tolerance of its own, `tolerance` is the widest, and this the largest share of one used.
     tolerance_used: float | None = None
+    sampled: float | None = None  # the share of the elements that was compared, where there were too many
+    left_out: tuple[str, ...] = ()  # results of which no element was compared
 
     @property
     def bad(self) -> int:

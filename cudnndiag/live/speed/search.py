@@ -10,11 +10,11 @@ from cudnndiag.core.results.diagnosis import Diagnosis, SpeedTally
 from cudnndiag.core.results.evidence import FAULTS, Attempt, Case
 from cudnndiag.core.results.finding import Alternative, Finding
 from cudnndiag.core.results.timing import DEFAULT_BUDGET, LEAST_GAIN_MS, Timing, is_really_faster, total
-from cudnndiag.core.subjects import LayerPass, Problem
+from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import plural
 from cudnndiag.live.session import Session
 from cudnndiag.live.speed.measure import sharing_notices, survey, time_conversion, time_in_turns, time_problem
-from cudnndiag.ops.registry import operation_of
+from cudnndiag.ops.registry import has_reference, operation_of
 from cudnndiag.rules.speed import measured
 from cudnndiag.rules.speed.measured import ChangedPass, TimedEngine, of_every_attempt
 
@@ -85,7 +85,7 @@ class SpeedSearch:
             attempt = self._checked(pinned)
             if attempt and attempt.outcome in FAULTS:
                 wrong.append(attempt)
-            elif attempt and (attempt.verified or not isinstance(problem, LayerPass)) and best is None:
+            elif attempt and (attempt.verified or not has_reference(problem)) and best is None:
                 best = each, pinned, attempt
         if best is None:
             return usual

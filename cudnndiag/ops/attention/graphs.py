@@ -8,7 +8,6 @@ from cudnndiag.graph.builder import GraphBuilder
 from cudnndiag.graph.graph import GraphWithRoles, swapped
 from cudnndiag.ops.attention.attention import Attention
 
-MOST_MASK_BYTES = 4 << 30  # of dropout's mask, which is stored only to verify
 _FIRST_WITH_INFINITY = 91000
 _FIRST_WITH_ONE_NODE = 91301
 _FIRST_WITH_PADDING_IN_ONE_NODE = 91500

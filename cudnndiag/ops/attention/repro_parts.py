@@ -9,9 +9,10 @@ from cudnndiag.core.cudnn.status import version_number
 from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.core.tensor import Shape, Tensor
 from cudnndiag.graph.graph import GraphWithRoles
+from cudnndiag.graph.storage import MOST_MASK_BYTES
 from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import MASKS, SIZES, Attention
-from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, graph_of, mask_graph_of
+from cudnndiag.ops.attention.graphs import graph_of, mask_graph_of
 
 _ASSUMED_VERSION = "9.19.0"
 _MOST_PRODUCTS = 4e9  # some seconds on one core

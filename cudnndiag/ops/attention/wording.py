@@ -35,7 +35,7 @@ class AttentionWording(Wording[Attention | Sketch]):
             }
             words += [word for word, applies in settings.items() if applies]
         elif isinstance(attention, Unverifiable):
-            words.append("(no flags describe it, so it can be replayed but not verified)")
+            words.append("(with more than flags describe)")
         return "  ".join(words)
 
     def to_json(self, attention: Attention | Sketch, assumed: Collection[str] = ()) -> dict[str, Any]:

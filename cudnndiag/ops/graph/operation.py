@@ -15,7 +15,6 @@ from cudnndiag.core.words import commas, listing, plural
 from cudnndiag.graph.graph import Graph, GraphTensor
 from cudnndiag.graph.nodes import not_lowerable
 from cudnndiag.ops.causes import misaligned_pointer
-from cudnndiag.ops.graph import inputs
 from cudnndiag.ops.graph.reader import Outline, OutlinedTensor, as_misaligned
 from cudnndiag.ops.interface import Operation, Predictions, Rules, Wording
 
@@ -107,6 +106,12 @@ def _misaligned(graph: Graph) -> list[Finding]:
     return [misaligned_pointer(pointer) for pointer in pointers if not pointer.tolerated]
 
 
+def _has_reference(graph: Graph) -> bool:
+    from cudnndiag.ops.graph.reference.formula import lacking_in  # reading a log needs none of it
+
+    return lacking_in(graph) is None
+
+
 class GraphWording(Wording[Graph | Outline]):
     noun, unit, title = "graph", "graph", "Graphs"
 
@@ -128,12 +133,17 @@ class GraphWording(Wording[Graph | Outline]):
         }
 
     def assumptions(self, subject: Graph | Outline) -> str:
-        return inputs.assumptions(subject) if isinstance(subject, Graph) else ""
+        from cudnndiag.ops.graph.inputs import assumptions
+
+        return assumptions(subject, _has_reference(subject)) if isinstance(subject, Graph) else ""
 
 
 class GraphRules(Rules[Graph | Outline, Graph]):
     def obstacles(self, problem: Graph, api: str, environment: Environment) -> list[Finding]:
         return _misaligned(problem)
+
+    def has_reference(self, problem: Graph) -> bool:
+        return _has_reference(problem)
 
     def explain(self, subject: Graph | Outline, attempt: Attempt, environment: Environment) -> list[Finding]:
         if isinstance(subject, Graph):

@@ -5,14 +5,24 @@ from cudnndiag.core.results.evidence import Attempt
 from cudnndiag.graph import python_source
 from cudnndiag.graph.graph import Graph
 from cudnndiag.graph.templates import template_at
-from cudnndiag.ops.graph.repro_parts import EXIT_CODES, as_attempted, notes, ramps
+from cudnndiag.ops.graph.repro_parts import Dialect, helpers, parts_of
 from cudnndiag.ops.scripts import script
+
+_PYTHON = Dialect("{} = {}", "{name} = spread({shape}, {value})", "{}", "({})", "{}", "None")
 
 
 def program(graph: Graph, attempt: Attempt, about: list[str]) -> str:
-    code = template_at(data_of("graph") / "script.py.in", {}).substitute(
+    parts = parts_of(graph, attempt, _PYTHON)
+    switches = {"checked": not parts.unchecked, "unchecked": parts.unchecked, "dropout": parts.masking}
+    code = template_at(data_of("graph") / "script.py.in", switches).substitute(
         graph_api=python_source.graph_api(),
-        graph=python_source.graph_definition("graph", as_attempted(graph, attempt), attempt.outcome == "refused"),
-        steering="\n".join(f"    {uid}: {tuple(ramp)}," for uid, ramp in ramps(graph)),
+        graph=python_source.graph_definition("graph", parts.graph, attempt.outcome == "refused"),
+        masking=parts.masking and python_source.graph_definition("masking", parts.masking),
+        mask=parts.masking and parts.masking.roles["kept"],
+        steering="\n    ".join(f"({name}, {uid}): {tuple(each)}," for (name, uid), each in parts.numbers.items()),
+        spreads="\n    ".join(f"{uid}: {tuple(each)}," for uid, each in parts.spreads.items()),
+        helpers="\n\n\n".join(f"def {name}(x):\n    return {value}" for name, value in helpers()),
+        before="\n    ".join(parts.before),
+        after="\n    ".join(parts.after),
     )
-    return script([*about, *notes(graph)], code, EXIT_CODES)
+    return script([*about, *parts.notes], code)

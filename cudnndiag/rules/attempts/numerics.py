@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from cudnndiag.core.results.evidence import Attempt, Check
 from cudnndiag.core.results.finding import Finding
-from cudnndiag.core.subjects import LayerPass, Problem
+from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import listing, plural
 from cudnndiag.ops.registry import operation_of
 
@@ -47,7 +47,7 @@ def fault(problem: Problem, attempt: Attempt) -> Finding:
     }[code]
     if code == "wrong-result" and attempt.logged:
         message = f"the program found wrong values in the {what}"
-    details = list(_damage(problem, check)) if check and isinstance(problem, LayerPass) else []
+    details = list(_damage(problem, check)) if check else []
     if attempt.by != "cudnn" and attempt.reason:
         details.append(attempt.reason)
     if attempt.knobs:
@@ -72,7 +72,7 @@ def _who_would_use(attempt: Attempt) -> str:
     return "PyTorch blocks the heuristics' first choice, so it would use this one."
 
 
-def _damage(problem: LayerPass, check: Check) -> Iterator[str]:
+def _damage(problem: Problem, check: Check) -> Iterator[str]:
     counts = {"wrong": check.wrong, "never written": check.unwritten, "NaN or infinite": check.nan}
     if check.bad:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)

@@ -5,7 +5,7 @@ from ctypes import c_double, c_int64, c_uint64
 from enum import IntEnum
 from typing import Any
 
-from cudnndiag.core.dtypes import DTYPES
+from cudnndiag.core.dtypes import ALL_DTYPES
 from cudnndiag.core.tensor import Tensor
 
 AXES = 5
@@ -45,7 +45,7 @@ class TensorArgument(ctypes.Structure):
 
     @classmethod
     def of(cls, tensor: Tensor, address: int, poison: int, seed: int = 0) -> "TensorArgument":
-        dtype, missing = DTYPES[tensor.dtype], AXES - len(tensor.shape)
+        dtype, missing = ALL_DTYPES[tensor.dtype], AXES - len(tensor.shape)
         return cls(
             data=address,
             size=tensor.shape + (1,) * missing,

@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from cudnndiag.core.dtypes import NAN_BYTE, bits_of, encoded, poison_for
+from cudnndiag.core.dtypes import NAN_BYTE, encoded, poison_for
 from cudnndiag.core.results.evidence import Check, Example, Stray
 from cudnndiag.core.tensor import Shape
 from cudnndiag.graph.graph import GraphTensor
+from cudnndiag.graph.storage import stored_bytes
 from cudnndiag.worker.device import Device, Kernels
 from cudnndiag.worker.verify.arguments import AXES, ITEM, LAST, Action, Comparison, Scan, StrayPlace, Strays, Tally
 
 GUARD = 1 << 16  # a multiple of every alignment that an allocator gives
 _MOST_SCALAR_ELEMENTS = 64
-_REORDERED_TILE = 128
 _PLACE_WORDS = {
     StrayPlace.BEFORE_RESULT: "before {result}",
     StrayPlace.AFTER_RESULT: "after {result}",
@@ -65,7 +65,7 @@ class TensorMemory:
                 self._scalars[name] = ctypes.create_string_buffer(scalar * _MOST_SCALAR_ELEMENTS)
             elif name not in self.buffers:
                 byte = poison_for(tensor.dtype) if poison is None else poison
-                self.buffers[name] = Buffer(gpu, cleanup, _size_of(tensor), byte, tensor.offset)
+                self.buffers[name] = Buffer(gpu, cleanup, stored_bytes(tensor), byte, tensor.offset)
         self.pointers = {name: buffer.address for name, buffer in self.buffers.items()}
         self.pointers |= {name: ctypes.addressof(scalar) for name, scalar in self._scalars.items()}
 
@@ -74,20 +74,10 @@ class TensorMemory:
         self._gpu.write(self.buffers[name].address, b"".join(encoded(number, dtype) for number in numbers))
 
 
-def _size_of(tensor: GraphTensor) -> int:
-    """A reordered tensor is stored in whole tiles, and a ragged one's offsets reach as far as whole batch items do."""
-    if tensor.reordering.endswith("F8_128x4"):
-        tiled = (-(-size // _REORDERED_TILE) * _REORDERED_TILE for size in tensor.shape[1:])
-        return max(tensor.bytes, tensor.shape[0] * math.prod(tiled))
-    if tensor.ragged_offset is not None and tensor.shape:
-        return max(tensor.bytes, tensor.shape[0] * tensor.strides[0] * bits_of(tensor.dtype) // 8)
-    return tensor.bytes
-
-
 class Bench:
     """`prepare` comes once, then `arm` before each execution. Without a reference, the tensors hold zeros."""
 
-    unchecked: str | None = "there is no reference for this graph"  # why the result cannot be compared
+    unchecked: str | None  # why the result cannot be compared
     kernels: Kernels | None = None
 
     def __init__(self, memory: TensorMemory) -> None:

@@ -1,25 +1,20 @@
 """An attention, as a graph."""
 
-import math
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from cudnndiag.core.dtypes import NAN_BYTE
-from cudnndiag.core.words import size
 from cudnndiag.graph.graph import GraphWithRoles
 from cudnndiag.ops.attention.attention import Attention
 from cudnndiag.ops.attention.device.bench import AttentionBench
-from cudnndiag.ops.attention.graphs import MOST_MASK_BYTES, graph_of, mask_graph_of
+from cudnndiag.ops.attention.graphs import graph_of, mask_graph_of
 from cudnndiag.ops.attention.inputs import given_numbers
-from cudnndiag.worker.backend import Backend
 from cudnndiag.worker.conversion import Relayout
-from cudnndiag.worker.device import Device, OutOfMemoryError
-from cudnndiag.worker.engines import EnginePlanner
-from cudnndiag.worker.library import RefusalError
+from cudnndiag.worker.device import Device
+from cudnndiag.worker.dropout import written_mask
 from cudnndiag.worker.task import Task
-from cudnndiag.worker.verify.bench import Bench, Buffer, TensorMemory
+from cudnndiag.worker.verify.bench import Bench, Buffer
 
 _FIRST_THAT_CLEARS_ITS_SUMS = 90600
 
@@ -49,30 +44,9 @@ class AttentionTask(Task):
 
     def _dropout_mask(self, gpu: Device, buffers: Mapping[str, Buffer]) -> Buffer | str:
         """Runs a forward pass of its own, on these buffers."""
-        if (needed := 4 * math.prod(self.problem.scores)) > MOST_MASK_BYTES:
-            return f"it would take {size(needed)}; the same attention without dropout can be verified"
-        cudnn = self.machine.cudnn
+        cudnn, shared = self.machine.cudnn, {role: buffers[role] for role in "qkvo"}
         graph = mask_graph_of(self.problem, cudnn.version)
-        try:
-            shared = {role: buffers[role] for role in "qkvo"}
-            memory = TensorMemory(gpu, self.cleanup, graph.arguments, NAN_BYTE, shared)
-            for role, numbers in given_numbers(self.problem).items():
-                if role in memory.buffers:
-                    memory.write(role, numbers)
-            memory.buffers["kept"].spoil()
-            with cudnn.unlogged(), ExitStack() as own:
-                for offer in EnginePlanner(Backend(cudnn, own), graph).offers(every=False):
-                    with suppress(RefusalError):
-                        plan = offer.build()
-                        workspace = Buffer(gpu, own, plan.workspace)
-                        plan.execute(memory.pointers, workspace.address, workspace.size)
-                        gpu.synchronize()
-                        return memory.buffers["kept"]
-        except OutOfMemoryError:
-            return f"its {size(needed)} do not fit on the GPU"
-        except RefusalError:
-            pass
-        return "cuDNN has no engine that writes it"
+        return written_mask(cudnn, gpu, self.cleanup, graph, given_numbers(self.problem), shared)
 
 
 TASK = AttentionTask

@@ -1,26 +1,16 @@
-"""Runs any graph once, on inputs that are safe. There is no reference for its values."""
+"""Any graph, as it was logged."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from cudnndiag.graph.graph import Graph, GraphWithRoles
-from cudnndiag.ops.graph.inputs import steering, with_assumed_scalars
+from cudnndiag.graph.graph import Graph, GraphWithRoles, Node
+from cudnndiag.ops.graph.attentions import mask_source_of
+from cudnndiag.ops.graph.device.bench import GraphBench
 from cudnndiag.worker.device import Device
+from cudnndiag.worker.dropout import written_mask
 from cudnndiag.worker.task import Task
-from cudnndiag.worker.verify.bench import Bench, TensorMemory
-
-
-class SteeredBench(Bench):
-    """All is zeros, guard zones too, but for the tensors that steer memory accesses."""
-
-    def __init__(self, gpu: Device, graph: Graph, cleanup: ExitStack) -> None:
-        tensors = GraphWithRoles(with_assumed_scalars(graph), {}).arguments
-        super().__init__(TensorMemory(gpu, cleanup, tensors, poison=0))
-        self._steering = steering(graph)
-
-    def given_numbers(self, name: str) -> Sequence[int] | None:
-        return self._steering.values(self.memory.tensors[name])
+from cudnndiag.worker.verify.bench import Bench, Buffer
 
 
 class GraphTask(Task):
@@ -33,7 +23,10 @@ class GraphTask(Task):
         return GraphWithRoles(self.problem, {})
 
     def bench(self, gpu: Device, cleanup: ExitStack) -> Bench:
-        return SteeredBench(gpu, self.problem, cleanup)
+        return GraphBench(gpu, self.problem, cleanup, partial(self._dropout_mask, gpu))
+
+    def _dropout_mask(self, gpu: Device, graph: Graph, dropout: Node) -> Buffer | str:
+        return written_mask(self.machine.cudnn, gpu, self.cleanup, *mask_source_of(graph, dropout))
 
 
 TASK = GraphTask

@@ -55,13 +55,17 @@ def record_cases(numbers):
             try:
                 for name, trial in draw(Random(number)):
                     log.seek(0, os.SEEK_END)
-                    errors = trial.errors()
+                    try:
+                        errors = trial.errors()
+                    except torch.AcceleratorError:
+                        errors = {"the kernel faults": "nan"}
                     (case,) = (case for case in diagnose_log(text=log.read()).cases if case.executions)
                     if graph := whole_graph_of(case.to_replay[0]):
                         print(json.dumps({"name": name, "errors": errors, "graph": graph.to_message()}), flush=True)
-            except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
+                    if "the kernel faults" in errors:
+                        os._exit(0)
+            except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:
                 print(f"{family} {number} did not run: {str(error)[:150]!r}", file=sys.stderr)
-                torch.cuda.synchronize()
 
 
 def recorded(numbers):

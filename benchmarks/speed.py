@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import cudnndiag
@@ -266,19 +267,32 @@ def replay(arguments):
         yield row(f"log --replay {path.name}", f"{seconds:.2f} s", "3 s", seconds < 3)
 
 
+def steps_in_turns(repeats, *commands):
+    """The median time of a step in each of these runs of training_steps.py, after a round that is left out."""
+
+    def timed(process):
+        print(file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    with ExitStack() as running:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        processes = [running.enter_context(subprocess.Popen(words, **pipes)) for words in commands]
+        for process in processes:
+            process.stdout.readline()
+        rounds = [list(map(timed, processes)) for _ in range(repeats + 1)]
+        for process in processes:
+            process.communicate()
+    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
 def hook(arguments):
     if not has_gpu():
         return
     targets = {"run": 1.05, "run --verify": 1.5}
-
-    def step(words):
-        return float(subprocess.run(words, capture_output=True, text=True, check=True).stdout.split()[0])
-
     for model in ("ResNet-50", "Llama"):
         program = [sys.executable, HERE / "training_steps.py", model]
-        ways = [program, *([*TOOL, *command.split(), "--no-replay", "--", *program] for command in targets)]
-        rounds = [list(map(step, ways)) for _ in range(arguments.repeats)]
-        alone, *others = map(statistics.median, zip(*rounds, strict=True))
+        ways = ([*TOOL, *command.split(), "--no-replay", "--", *program] for command in targets)
+        alone, *others = steps_in_turns(arguments.repeats, program, *ways)
         for (command, target), watched in zip(targets.items(), others, strict=True):
             measured = f"{watched:.1f} ms, {watched / alone:.2f} times {alone:.1f} ms"
             yield row(f"a {model} step under {command}", measured, f"{target} times", watched <= target * alone)
@@ -301,8 +315,8 @@ def saved_cure(arguments):
     with tempfile.TemporaryDirectory() as folder:
         cures = Path(folder, "cudnn_fixes.py")
         cures.write_text(module_text(choosing.without_cudnn([call], ())))
-        words = [sys.executable, HERE / "training_steps.py", "ResNet-50", cures]
-        alone, cured = map(float, subprocess.run(words, capture_output=True, text=True, check=True).stdout.split())
+        program = [sys.executable, HERE / "training_steps.py", "ResNet-50"]
+        alone, cured = steps_in_turns(arguments.repeats, program, [*program, cures])
     measured = f"{cured:.1f} ms, {cured / alone:.2f} times {alone:.1f} ms"
     yield row("a ResNet-50 step with a saved cure", measured, "1.05 times", cured <= 1.05 * alone)
 

@@ -1,10 +1,10 @@
-"""Prints the median time in milliseconds of a settled training step in bf16: `training_steps.py ResNet-50|Llama`.
+"""Times training steps in bf16: `training_steps.py ResNet-50|Llama [a module of cures]`.
 
-Given a module of cures too, it also prints the time with them, from steps that take turns with the others.
+Once it has settled, it answers each line of its input with the mean time of 30 steps in milliseconds. So several can
+take turns on one GPU.
 """
 
 import runpy
-import statistics
 import sys
 import time
 
@@ -28,25 +28,22 @@ def llama():
     return model, lambda: model(tokens, labels=tokens, use_cache=False).loss
 
 
-convolutions = [torch.nn.functional.conv2d]
+def mean_time(steps):
+    started = time.perf_counter()
+    for _ in range(steps):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of_a_batch()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - started) / steps
+
+
 for cures in sys.argv[2:]:
     runpy.run_path(cures)
-    convolutions.append(torch.nn.functional.conv2d)
 model, loss_of_a_batch = {"ResNet-50": resnet, "Llama": llama}[sys.argv[1]]()
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-
-
-def step(convolution):
-    torch.nn.functional.conv2d = convolution
-    started = time.perf_counter()
-    with torch.autocast("cuda", torch.bfloat16):
-        loss = loss_of_a_batch()
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    torch.cuda.synchronize()
-    return time.perf_counter() - started
-
-
-rounds = [[step(each) for each in convolutions] for _ in range(100)]
-print(*(1000 * statistics.median(times) for times in zip(*rounds[30:], strict=True)))
+print(mean_time(30), flush=True)
+for _ in sys.stdin:
+    print(mean_time(30), flush=True)

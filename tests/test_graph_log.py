@@ -16,7 +16,7 @@ from cudnndiag.ops.registry import readers
 from cudnndiag.render.as_json import to_dict
 from tests.support import DATA, codes, validated, without_driver
 from tests.support.graphs import FINISHED, log_text, recognise_nothing
-from tests.support.scripted import ran, script_worker
+from tests.support.scripted import RIGHT, WRONG, ran, script_worker
 
 UNCHECKED = {"check": None, "unchecked": "no reference"}
 
@@ -146,18 +146,39 @@ def test_another_operation_can_recognise_a_graph(monkeypatch):
     assert (case.conv, type(case.as_logged), case.executions) == (known, Graph, 1)
 
 
-def test_a_healthy_replay_says_what_it_assumed_and_stays_ok(monkeypatch):
+def test_a_healthy_replay_is_verified_and_says_what_it_assumed(monkeypatch):
     asked = []
-    script_worker(monkeypatch, lambda request: asked.append(request) or [ran(2, **UNCHECKED)])
+    script_worker(monkeypatch, lambda request: asked.append(request) or [ran(2)])
     report = diagnose_log(text=log_text("attention-9.14"), replay=True)
-    assert (report.verdict, {case.replayed.value for case in report.cases}) == ("ok", {"ran here, values not checked"})
-    assert "full sequence lengths" in report.cases[1].replay
+    assert (report.verdict, {case.replayed.value for case in report.cases}) == ("ok", {"verified"})
+    assert "lengths that differ" in report.cases[1].replay
     assert [Graph.from_message(request["problem"]) for request in asked] == [case.conv for case in report.cases]
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict", "words"),
+    [
+        (ran(2, RIGHT | {"sampled": 0.004}), "ok", "0.4% of the elements compared"),
+        (ran(2, RIGHT | {"left_out": ["stats"]}), "undetermined", "no element of stats could be compared"),
+        (ran(2, RIGHT | {"informative": False}), "undetermined", "nearly all zeros"),
+        (ran(2, None, unchecked="NVRTC was not found"), "undetermined", "NVRTC was not found"),
+    ],
+)
+def test_a_replay_says_what_it_did_not_compare(monkeypatch, answer, verdict, words):
+    script_worker(monkeypatch, lambda request: [answer])
+    report = diagnose_log(text=log_text("attention-inference"), replay=True)
+    assert (report.verdict, words in report.render(verbose=True)) == (verdict, True), report.render(verbose=True)
+
+
+def test_wrong_values_of_a_logged_graph_do_not_ask_for_a_log(monkeypatch):
+    script_worker(monkeypatch, lambda request: [ran(2, WRONG | {"damaged_tensors": ["dq"]})])
+    text = diagnose_log(text=log_text("alibi-row-bias"), replay=True).render()
+    assert ("40 wrong, in dq" in text, "your_program.py" in text) == (True, False), text
 
 
 def test_a_fused_convolution_is_replayed_whole(monkeypatch):
     asked = []
-    script_worker(monkeypatch, lambda request: asked.append(request) or [ran(0, **UNCHECKED)])
+    script_worker(monkeypatch, lambda request: asked.append(request) or [ran(0)])
     report = diagnose_log(text=log_text("built-conv-stats"), replay=True)
     assert [(each["operation"], len(each["problem"]["nodes"])) for each in asked] == [("graph", 5)]
     assert (report.verdict, len(to_dict(report)["convolutions"])) == ("ok", 1)
@@ -165,7 +186,7 @@ def test_a_fused_convolution_is_replayed_whole(monkeypatch):
 
 @pytest.mark.parametrize("name", ["attention-batch-70000", "attention-sliced-mask"])
 @pytest.mark.parametrize(
-    ("answer", "standing"), [({"outcome": "crashed"}, "reproduced"), (ran(2, **UNCHECKED), "not reproduced here")]
+    ("answer", "standing"), [({"outcome": "crashed"}, "reproduced"), (ran(2), "not reproduced here")]
 )
 def test_a_logged_failure_is_reproduced_or_not(monkeypatch, name, answer, standing):
     script_worker(monkeypatch, lambda request: [answer])
@@ -186,3 +207,26 @@ def test_a_replay_names_the_node_that_it_cannot_build(monkeypatch):
 def test_a_target_does_not_predict_runtime_compiled_engines():
     report = diagnose_log(text=log_text("attention-dropout"), replay=Settings(target="h200"))
     assert (report.verdict, {case.replayed.value for case in report.cases}) == ("undetermined", {"not predicted"})
+
+
+def with_overlong_records(text):
+    """cuDNN writes at most 64 KiB of a record, so a large graph's lack their engine, pointers and thread."""
+
+    def cut(record):
+        head, *nodes = record.partition("engine_id: ")[0].split("operation: type=")
+        is_of_a_graph = len(nodes) > 20 and "GraphVisualize" not in head
+        return "operation: type=".join([head, *nodes * 3])[:68000] + "\n\n\n" if is_of_a_graph else record
+
+    return "".join(map(cut, re.split(r"(?m)^(?=[IWE]! CuDNN)", text)))
+
+
+@pytest.mark.parametrize("prefix", ["", "2026-03-01T10:00:00.1234567Z "])
+def test_a_graph_whose_records_cudnn_cuts_off_is_read_from_its_json(prefix):
+    whole = log_text("alibi-row-bias")
+    cut = with_overlong_records(whole)
+    assert cut.count("Process=") < whole.count("Process=")
+    expected, report = diagnose_log(text=whole), diagnose_log(text=re.sub(r"(?m)^", prefix, cut))
+    assert [(case.executions, case.to_replay) for case in report.cases] == [
+        (1, case.to_replay) for case in expected.cases
+    ]
+    assert (report.summary, report.notices) == (expected.summary, expected.notices)

@@ -16,7 +16,8 @@ from cudnndiag.ops.conv.device.bench import ConvBench
 from cudnndiag.ops.graph import samples
 from cudnndiag.ops.graph.device.bench import GraphBench
 from cudnndiag.ops.graph.reference.formula import formula_of, lacking_in
-from cudnndiag.ops.graph.reference.pieces import CELL_BYTES, Schedule
+from cudnndiag.ops.graph.reference.pieces import CELL_BYTES, Limits, Schedule
+from cudnndiag.ops.graph.reference.steps import NoReferenceError
 from cudnndiag.worker.verify.arguments import Action
 from cudnndiag.worker.verify.bench import Buffer
 from tests.support.graphs import BUILT, graphs_in, log_text
@@ -60,8 +61,8 @@ def test_a_right_kernel_passes(device, name):
 def test_pieces_give_what_the_whole_gives(device, name):
     with played(device, GRAPHS[name]) as graph:
         whole = graph.checked()
-    room = Schedule(formula_of(GRAPHS[name]), 1 << 30).cells * CELL_BYTES // 3
-    with played(device, GRAPHS[name], room=max(room, 1 << 17)) as graph:
+    room = Schedule(formula_of(GRAPHS[name]), Limits(1 << 30)).cells * CELL_BYTES // 3
+    with played(device, GRAPHS[name], Limits(max(room, 1 << 17))) as graph:
         in_pieces = graph.checked()
     assert in_pieces == whole
 
@@ -211,8 +212,8 @@ def test_a_backward_pass_is_given_its_own_forward_pass(device, name):
 
 
 def test_a_large_graph_is_sampled_at_both_ends(device):
-    graph, limits = BACKWARD["backward"], {"room": 1 << 18, "work": 10**9}
-    with played(device, graph, **limits) as sampled:
+    graph, limits = BACKWARD["backward"], Limits(1 << 18, 10**9)
+    with played(device, graph, limits) as sampled:
         check = sampled.checked()
         assert (check.damaged, 0 < check.sampled < 0.6) == (False, True), check
         last = sampled.bench.buffers["dq"]
@@ -221,7 +222,7 @@ def test_a_large_graph_is_sampled_at_both_ends(device):
 
 
 def test_a_sum_of_too_many_elements_is_left_out_and_named(device):
-    with played(device, MADE["fp8"], room=1 << 18, work=10**8) as graph:
+    with played(device, MADE["fp8"], Limits(1 << 18, 10**8, 6 * 10**10)) as graph:
         check = graph.checked()
     assert (check.damaged, len(check.left_out)) == (False, 2)
 
@@ -231,7 +232,7 @@ def test_a_sum_of_too_many_elements_is_left_out_and_named(device):
 )
 def test_a_huge_graph_takes_no_more_memory_than_its_tensors(features):
     graph = drawn(DrawnAttention(4, 16, 4, 32768, 32768, 128, causal=True, **features)).graph
-    schedule = Schedule(formula_of(graph), graph.bytes * 7 // 8)
+    schedule = Schedule(formula_of(graph), Limits.of(graph))
     assert schedule.is_sampled
     assert CELL_BYTES * (schedule.cells + sum(math.prod(step.shape) for step in schedule.kept)) <= graph.bytes
 
@@ -259,6 +260,57 @@ def test_it_says_what_has_no_reference(device, graph, reason):
     with ExitStack() as cleanup:
         assert GraphBench(device, graph, cleanup, None).unchecked == lacking_in(graph)
     assert reason in lacking_in(graph)
+
+
+def test_a_gpu_that_is_slow_in_double_precision_gets_less_work():
+    def work(speed):
+        schedule = Schedule(formula_of(graph), Limits.of(graph, speed))
+        return sum(piece.work for pieces in schedule.results.values() for piece in pieces)
+
+    graph = drawn(DrawnAttention(4, 16, 4, 2048, 2048, 128, padded=True, page=64)).graph
+    assert work(0.02) < work(1) / 10
+    with pytest.raises(NoReferenceError, match="so large a graph on this GPU"):
+        work(0.0001)
+
+
+def damaged(graph, random):
+    """As a log or a case file may hold it, with one thing changed."""
+    tensors, nodes = list(graph.tensors), list(graph.nodes)
+    at, of = random.randrange(len(tensors)), random.randrange(len(nodes))
+    tensor, node, axis = tensors[at], nodes[of], random.randrange(len(tensors[at].shape))
+
+    def changed(items, place, value):
+        return (*items[:place], value, *items[place + 1 :])
+
+    port, setting = random.randrange(len(node.ports)), random.randrange(len(node.settings) or 1)
+    name = node.settings[setting][0] if node.settings else "axis"
+    odd = random.choice((0, -1, 7, 2.5, math.inf, "text", (), (1, 2, 3, 4), ((1, 0),)))
+    tensors[at], nodes[of] = random.choice((
+        (tensor._replace(shape=changed(tensor.shape, axis, random.choice((0, 1, 2, 3, 2 * tensor.shape[axis])))), node),
+        (tensor._replace(strides=changed(tensor.strides, axis, random.choice((0, 1, 5)))), node),
+        (tensor._replace(shape=tensor.shape[:axis], strides=tensor.strides[:axis]), node),
+        (tensor._replace(dtype=random.choice(("i8", "i32", "f64", "e5m2", "bool"))), node),
+        (tensor._replace(virtual=not tensor.virtual, by_value=False), node),
+        (tensor._replace(ragged_offset=random.choice(tensors).uid), node),
+        (tensor, node._replace(ports=node.ports[:port] + node.ports[port + 1 :])),
+        (tensor, node._replace(ports=changed(node.ports, port, (node.ports[port][0], tensor.uid)))),
+        (tensor, node._replace(settings=changed(node.settings, setting, (name, odd)))),
+    ))  # fmt: skip
+    return graph.but(tensors=tuple(tensors), nodes=tuple(nodes))
+
+
+@pytest.mark.parametrize("name", [*IN_PIECES[::3], "built-ragged-unified", "built-batchnorm"])
+def test_a_damaged_graph_is_computed_or_said_to_have_no_reference(host, name):
+    random = Random(name)
+    for graph in (damaged(GRAPHS[name], random) for _ in range(12)):
+        with ExitStack() as cleanup:
+            bench = GraphBench(host, graph, cleanup, lambda *_: "there is no cuDNN")
+            bench.prepare()
+            if not bench.unchecked:
+                bench.arm(workspace := Buffer(host, cleanup, 0))
+                check = bench.inspect(workspace, ())[0]
+                assert check.bad or not check.informative or check.left_out  # nothing was written
+            assert lacking_in(graph) in (None, bench.unchecked)
 
 
 def test_every_drawn_graph_has_a_reference():

@@ -41,7 +41,7 @@ class CallSites:
         self._notes, self._places = notes, places
         self._seen: set[object] = set()
         self._sites: dict[Hashable, str] = {}
-        self._by_operand: dict[tuple[str, int], Place] = {}
+        self._by_operand: dict[tuple[str, int], Place | None] = {}
 
     def call(self, operator: Operator, key: Hashable, arguments: Arguments) -> HookedCall:
         """`key` is the operator's for these arguments."""
@@ -49,17 +49,22 @@ class CallSites:
         # The backward pass is given the very tensors that the forward pass had.
         weight = arguments.get("weight") if operator.family else None
         operand: Any = weight if weight is not None else arguments.get("query", arguments.get("input"))
-        link = (site, 0 if operand is None else operand.data_ptr())
         stack = self._places.stack()
         if operator.backward:
+            link = (site, 0 if operand is None else operand.data_ptr())
             return HookedCall(operator, arguments, site, self._by_operand.get(link), False, 0, stack.is_compiled)
         place = self._places.place_of(stack, weight)
-        if len(self._by_operand) >= _MOST_REMEMBERED:
-            self._by_operand.clear()
-        self._by_operand[link] = place
         if is_new := self._is_new((site, place)):
             self._notes.write("place", site=site, where=place)
-        return HookedCall(operator, arguments, site, place, is_new, len(stack.calls), stack.is_compiled)
+        call = HookedCall(operator, arguments, site, place, is_new, len(stack.calls), stack.is_compiled)
+        self.link(call, operand)
+        return call
+
+    def link(self, forward: HookedCall, operand: Any) -> None:
+        """So that the backward pass that is given this operand gets the same place."""
+        if len(self._by_operand) >= _MOST_REMEMBERED:
+            self._by_operand.clear()
+        self._by_operand[forward.site, 0 if operand is None else operand.data_ptr()] = forward.place
 
     def _site(self, operator: Operator, key: Hashable, arguments: Arguments) -> str:
         options = operator.describe(arguments)

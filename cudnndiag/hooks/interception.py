@@ -90,7 +90,7 @@ class Hook:
             from .verifying import Verifier
 
             self._verifier = Verifier(
-                torch, notes, settings, self._places, self._steps, self._suspects, self._note_fault
+                torch, notes, settings, self._places, self._sites, self._steps, self._suspects, self._note_fault
             )
             operators.append(BATCH_NORM_BACKWARD)
         self._library = self._register(*operators)
@@ -133,31 +133,34 @@ class Hook:
     def _kernel(self, operator: Operator, overload: Any) -> Callable[..., Any]:
         redispatch, ours = overload._handle.redispatch_boxed, self._torch._C.DispatchKey.BackendSelect
         plain, key_of, keys = self._torch.Tensor, operator.key, self._keys.setdefault(operator.name, set())
-        always, with_gradients = self._verifier is not None, self._torch.is_grad_enabled
+        verifier, with_gradients = self._verifier, self._torch.is_grad_enabled
         within, this_thread = self._within, threading.get_ident
 
-        defaults = {
-            **dict(operator.defaults),
-            **{_name_of(each): each.default_value for each in overload._schema.arguments},
-        }
         names = [_name_of(each) for each in overload._schema.arguments]
+        defaults = {name: each.default_value for name, each in zip(names, overload._schema.arguments)}
+        defaults |= {name: value for name, value in operator.defaults if name not in defaults}
+        # PyTorch's faults in an attention depend on more than its key shows, so none counts as usual.
+        weight = names.index("weight") if verifier and operator.family in ("convolution", "batch_norm") else None
+
+        def named(arguments: tuple[Any, ...]) -> Arguments:
+            return defaults | dict(zip(names, arguments))
 
         def describe(key: Hashable, arguments: tuple[Any, ...], keywords: Arguments) -> HookedCall:
-            named = defaults.copy()
-            named.update(zip(names, arguments), **keywords)
-            call = self._sites.call(operator, (key, *keywords.items()), named)
+            call = self._sites.call(operator, (key, *keywords.items()), named(arguments) | keywords)
             return self._history.completed(call) if operator.family == "attention" else call
 
         def kernel(keyset: Any, *arguments: Any, **keywords: Any) -> Any:
             if (thread := this_thread()) in within:  # one operator is carried out by another
                 return redispatch(keyset.remove(ours), *arguments, **keywords)
-            call = real = None
+            call = real = stop = None
             try:
                 # A tensor that a compiler traces has no values, and even to ask for its sizes could leave a guard.
                 real = type(arguments[0]) is plain or not arguments[0]._python_dispatch
                 if real:
                     key = (key_of(arguments), with_gradients())
-                    if key not in keys or self._learning or always:
+                    if verifier and weight and not keywords and arguments[weight] is not None:
+                        stop = verifier.usual.stop_of(operator, key, arguments[weight])
+                    if self._learning or (not (stop and stop.usual) if verifier else key not in keys):
                         call = describe(key, arguments, keywords)
                         self._learn(call, keys, key, arguments[0].is_cuda)
                         self._suspects.before(call)
@@ -174,9 +177,12 @@ class Hook:
                 raise
             finally:
                 within.discard(thread)
-            if call and self._verifier:
+            if verifier:
                 try:
-                    self._verifier.inspect(call, results)
+                    if not call and stop and stop.usual:
+                        call = verifier.usual.hold(stop, named, arguments, results)
+                    if call:
+                        verifier.inspect(call, results, stop)
                 except Exception as error:
                     self._note_fault(error)
             return results
@@ -217,14 +223,14 @@ class Hook:
             alone = len(self._forward_threads) == 1
         else:
             alone = self._forward_threads == {threading.get_ident()}
-        if not alone or self._verifier or call.operator in self._while_learning:
+        if not alone or call.operator in self._while_learning:
             return
         if learning:
             self._register_for_learning()
             return
         # A program that has run many forward passes may still have their backward passes ahead of it.
         needed = {CONVOLUTION_BACKWARD: not self._saw_backward, DIRECT_CONVOLUTION: self._keys[DIRECT_CONVOLUTION.name]}
-        for operator in _ONLY_WHILE_LEARNING:
+        for operator in (DIRECT_CONVOLUTION,) if self._verifier else _ONLY_WHILE_LEARNING:
             if not needed.get(operator) and (library := self._while_learning.pop(operator, None)):
                 library._destroy()
 

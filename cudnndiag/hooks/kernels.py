@@ -56,6 +56,18 @@ def is_capturing(torch: Any) -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def is_plainly_run(torch: Any) -> bool:
+    """Not traced, counted or captured, and not run again within a backward pass."""
+    core = torch._C
+    return not (
+        core._len_torch_dispatch_stack()
+        or core._current_graph_task_id() >= 0
+        or core._functorch.peek_interpreter_stack()
+        or core._get_tracing_state()
+        or is_capturing(torch)
+    )
+
+
 def guarded(work: Callable[..., None], on_fault: Callable[[Exception], None]) -> Callable[..., None]:
     """A fault of ours must not reach the program."""
 

@@ -68,11 +68,11 @@ class NanTrail:
 
     def record(self, series: Hashable, peak: float, moment: Moment) -> None:
         if math.isfinite(peak):
-            if series not in self._peaks:
+            if (earlier := self._peaks.get(series)) is None:
                 if len(self._peaks) >= _MOST_PLACES:
                     self._peaks.clear()
-                self._peaks[series] = deque(maxlen=_REMEMBERED_PEAKS)
-            self._peaks[series].append((moment.step, peak))
+                earlier = self._peaks[series] = deque(maxlen=_REMEMBERED_PEAKS)
+            earlier.append((moment.step, peak))
 
     def circumstances(self, series: Hashable, moment: Moment) -> dict[str, Any]:
         """When it happened, and the earlier peaks of that series."""
@@ -81,6 +81,14 @@ class NanTrail:
     def saw_finite(self, call: HookedCall) -> None:
         if call.place and not call.operator.backward:
             self._last_finite = call.place, call.depth + 1
+
+    def passes_over(self, place: Place, depth: int, peak: float, moment: Moment) -> bool:
+        """Says whether a module's output is of no interest, so that this is all that need be told of it."""
+        if self._lead or not math.isfinite(peak):
+            return False
+        self.record((place, "output"), peak, moment)
+        self._last_finite = place, depth
+        return True
 
     def module_ended(self, ended: Ended, moment: Moment) -> None:
         peak = ended.peak

@@ -93,6 +93,12 @@ def _call(operation: str, sized_by: str | None = None) -> Callable[[Arguments], 
     return lambda a: {"operation": operation, "shape": list(a[sized_by].shape) if sized_by else None}
 
 
+def _batch_norm_key(a: tuple[Any, ...]) -> Hashable:
+    """Without the momentum, which a cumulative average changes in every step."""
+    x = a[0]
+    return x.shape, x.stride(), x.dtype, x.data_ptr() % 16, a[1].dtype, a[3] is None, a[5], a[7]
+
+
 def _first_key(a: tuple[Any, ...]) -> Hashable:
     return a[0].shape, a[0].dtype
 
@@ -133,5 +139,5 @@ DIRECT_CONVOLUTION = _of_direct_conv("cudnn_convolution", _PLAIN)
 # These are many and costly to see, so they are left out once a program has settled. A new backward pass follows a new
 # forward pass, which brings them back.
 CONVOLUTION_BACKWARD = Operator("convolution_backward", "conv", True, _conv_backward_key, _conv, "convolution")
-BATCH_NORM = Operator("cudnn_batch_norm", "calls", False, _any_key, _BATCH_NORM, "batch_norm")
+BATCH_NORM = Operator("cudnn_batch_norm", "calls", False, _batch_norm_key, _BATCH_NORM, "batch_norm")
 BATCH_NORM_BACKWARD = Operator("cudnn_batch_norm_backward", "calls", True, _first_key, _BATCH_NORM, "batch_norm")

@@ -51,6 +51,13 @@ class Held:
         self.tensors, self.are_all = tensors, are_all
         self.stamps = list(map(_stamp, tensors.values()))
 
+    @classmethod
+    def since(cls, tensors: dict[Any, Any], versions: Sequence[int]) -> Held:
+        """Of tensors that had these versions when they were seen."""
+        held = cls(tensors)
+        held.stamps = [(version, address) for version, (_, address) in zip(versions, held.stamps)]
+        return held
+
     def unchanged(self) -> dict[Any, Any]:
         pairs = zip(self.tensors.items(), self.stamps)
         return {name: tensor for (name, tensor), stamp in pairs if _has(tensor, stamp)}
@@ -74,6 +81,7 @@ class Peaks:
         self._floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
         self._lock = threading.RLock()
         self._waiting: list[tuple[list[Any], Reader, Moment]] = []
+        self._unmeasured: dict[int, Any] = {}  # by `id`. Each stands in `_waiting` in the place of its measure
         self._streams: dict[tuple[int, int], Any] = {}
         self._held: set[int] = set()
         self._held_bytes, self._room, self._room_until = 0, _MOST_BYTES_ON_THE_HOST, 0.0
@@ -110,30 +118,43 @@ class Peaks:
     def add(self, phase: int, measures: list[Any], reader: Reader, *held: Held) -> None:
         """`reader` gets their values later. Readers are called in the order in which they came."""
         with self._lock:
-            step, last = self._steps.count, self._moment
-            self._moment = Moment(step, phase, last.position + 1 if (step, phase) == last[:2] else 0)
-            self._waiting.append((measures, reader, self._moment))
-            self._note_streams({each.get_device() for each in measures if each.is_cuda})
-            for each in held:
-                for tensor, (_, address) in zip(each.tensors.values(), each.stamps):
-                    if address not in self._held:
-                        self._held.add(address)
-                        self._held_bytes += tensor.nbytes
-            if not self._process:
-                self._read_at_the_end()
-            if self._held_bytes > self._room or len(self._waiting) > _MOST_WAITING:
-                self._room_until = 0.0
-                self.read()
+            for device in {each.get_device() for each in measures}:
+                self._note_stream(device)
+            self._wait(phase, measures, reader, [tensor for each in held for tensor in each.tensors.values()])
+
+    def add_later(self, phase: int, tensors: list[Any], source: Any, reader: Reader, at_once: bool) -> None:
+        """As `add`, but all such tensors are measured together when they are read, which costs far less.
+
+        `source` is held for them. Those that the program is going to change must be measured `at_once`.
+        """
+        with self._lock:
+            self._note_stream(tensors[0].get_device())
+            if not at_once:
+                for each in tensors:
+                    self._unmeasured[id(each)] = each
+            self._wait(phase, self.measure(tensors) if at_once else tensors, reader, (source, *tensors))
+
+    def _wait(self, phase: int, measures: list[Any], reader: Reader, held: Iterable[Any]) -> None:
+        step, (last_step, last_phase, position) = self._steps.count, self._moment
+        self._moment = Moment(step, phase, position + 1 if step == last_step and phase == last_phase else 0)
+        self._waiting.append((measures, reader, self._moment))
+        for tensor in held:
+            if (address := tensor.data_ptr()) not in self._held:
+                self._held.add(address)
+                self._held_bytes += tensor.nbytes
+        if not self._process:
+            self._read_at_the_end()
+        if self._held_bytes > self._room or len(self._waiting) > _MOST_WAITING:
+            self._room_until = 0.0
+            self.read()
 
     def end_call_of_model(self) -> None:
         """One rank may make more of them than the others, as when it alone validates."""
         self._moment = self._moment._replace(position=-1)
 
-    def _note_streams(self, devices: Iterable[int]) -> None:
-        for device in devices:
-            key = device, self._torch._C._cuda_getCurrentRawStream(device)
-            if key not in self._streams:
-                self._streams[key] = self._torch.cuda.current_stream(device)
+    def _note_stream(self, device: int) -> None:
+        if device >= 0 and (key := (device, self._torch._C._cuda_getCurrentRawStream(device))) not in self._streams:
+            self._streams[key] = self._torch.cuda.current_stream(device)
 
     def read(self, is_last: bool = False) -> None:
         if is_capturing(self._torch):
@@ -141,17 +162,17 @@ class Peaks:
         with self._lock, self._torch.no_grad():
             waiting, self._waiting, self._held, self._held_bytes = self._waiting, [], set(), 0
             self._last = _NONE_YET
-            values = iter(self._values([each for measures, _, _ in waiting for each in measures]))
+            values = self._values({id(each): each for measures, _, _ in waiting for each in measures})
             for measures, reader, moment in waiting:
-                own = [next(values) for _ in measures]
+                own = [values[id(each)] for each in measures]
                 try:
                     reader(own, moment)
                 except Exception as error:
                     self._on_fault(error)
             self.after_reading(is_last)
 
-    def _values(self, measures: list[Any]) -> list[float]:
-        streams, self._streams = self._streams, {}
+    def _values(self, measures: dict[int, Any]) -> dict[int, float]:
+        streams, unmeasured, self._streams, self._unmeasured = self._streams, self._unmeasured, {}, {}
         # Not the whole device, where a transfer may be waiting for what this rank has yet to send.
         for stream in streams.values():
             stream.synchronize()
@@ -159,13 +180,14 @@ class Peaks:
             free = min(self._free_memory(device) for device, _ in streams)
             self._room = min(int(free * _SHARE_OF_FREE_MEMORY), _MOST_BYTES_ON_A_GPU)
             self._room_until = time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_MEMORY
-        alike: dict[tuple[int, Any], list[int]] = {}
-        for position, each in enumerate(measures):
-            alike.setdefault((each.get_device(), each.dtype), []).append(position)
-        values = [0.0] * len(measures)
-        for positions in alike.values():
-            for position, value in zip(positions, self._torch.stack([measures[at] for at in positions]).tolist()):
-                values[position] = value
+        alike: dict[tuple[int, Any, bool], list[Any]] = {}
+        for key, each in measures.items():
+            if key not in unmeasured or self.is_measurable(each):
+                alike.setdefault((each.get_device(), each.dtype, key in unmeasured), []).append(each)
+        values = dict.fromkeys(measures, 0.0)
+        for (_, _, is_unmeasured), group in alike.items():
+            measured = self._torch._foreach_norm(group, math.inf) if is_unmeasured else group
+            values.update(zip(map(id, group), self._torch.stack(measured).tolist()))
         return values
 
     def _free_memory(self, device: int) -> float:
@@ -191,6 +213,6 @@ class Peaks:
     def _forget(self) -> None:
         """A forked child may neither read nor free what its parent has on a GPU."""
         self._inherited.append((self._waiting, self._streams, self._last))
-        self._last = _NONE_YET
+        self._last, self._unmeasured = _NONE_YET, {}
         self._lock, self._waiting, self._streams = threading.RLock(), [], {}
         self._held, self._held_bytes, self._room, self._process = set(), 0, _MOST_BYTES_ON_THE_HOST, 0

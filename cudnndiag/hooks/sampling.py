@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 from .notes import Notes
 
-_SHARE_OF_THE_TIME = 0.05
+_SHARE_OF_THE_TIME = 0.03
 _LEAST_PASSED_OVER = 100
 _MOST_IN_A_ROUND = 10_000
 _GROWTH_BETWEEN_NOTES = 1.02  # so that a program that is killed has told nearly all, in few lines
@@ -29,15 +29,19 @@ class Sampler:
     def _count_anew(self) -> None:
         self.calls = self.compared = self._told = 0
 
-    def has_its_turn(self, layer: Hashable) -> bool:
+    def is_due(self, layer: Hashable) -> bool:
+        """Whether it would have its turn now."""
         if time.monotonic() < self._free_from:
             return False
         if layer in self._had_their_turn:
             self._passed_over += 1
-            if self._passed_over < _LEAST_PASSED_OVER + 2 * len(self._had_their_turn):
-                return False
-            self._had_their_turn.clear()
-        elif len(self._had_their_turn) >= _MOST_IN_A_ROUND:
+            return self._passed_over >= _LEAST_PASSED_OVER + 2 * len(self._had_their_turn)
+        return True
+
+    def has_its_turn(self, layer: Hashable) -> bool:
+        if not self.is_due(layer):
+            return False
+        if layer in self._had_their_turn or len(self._had_their_turn) >= _MOST_IN_A_ROUND:
             self._had_their_turn.clear()
         self._had_their_turn.add(layer)
         self._passed_over = 0

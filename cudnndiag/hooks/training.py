@@ -11,13 +11,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from .gradient_scaler import ScalerWatcher
-from .kernels import before_each, guarded, hide_from_dynamo, is_capturing
+from .kernels import before_each, guarded, hide_from_dynamo, is_capturing, is_plainly_run
 from .nan_trail import Ended, NanTrail
 from .peaks import BACKWARD, FORWARD, LOSS, UPDATE, Held, Moment, Peaks, highest
 from .places import Place, PlaceFinder
+from .route import Route, Stop
 from .steps import Steps, identity_of
 
 _MOST_TENSORS = 8  # of a module's inputs, and of its outputs, which may hold a cache or the states of every layer
@@ -31,11 +32,20 @@ def _local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+class _Usual(NamedTuple):
+    """A call of a module inside a model, with one tensor for its input and one for its output."""
+
+    module: weakref.ref[Any]
+    place: Place
+    depth: int
+
+
 class TrainingWatcher:
     def __init__(
         self,
         torch: Any,
         places: PlaceFinder,
+        route: Route,
         steps: Steps,
         peaks: Peaks,
         trail: NanTrail,
@@ -45,7 +55,7 @@ class TrainingWatcher:
     ) -> None:
         """`reads_each_step` adds a wait after the optimizer's step, so that nothing follows a bad one."""
         self._torch, self._places, self._peaks, self._trail, self._scaler = torch, places, peaks, trail, scaler
-        self._reads_each_step = reads_each_step
+        self._route, self._reads_each_step = route, reads_each_step
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._ran: dict[int, tuple[weakref.ref[Any], Place]] = {}  # those with parameters, in the order of this pass
         self._with_measured_gradients: set[int] = set()
@@ -66,7 +76,7 @@ class TrainingWatcher:
 
         def hook(module: Any, arguments: Any, output: Any) -> None:
             if not is_compiling():
-                ended(module, output)
+                ended(module, arguments, output)
 
         hide_from_dynamo(self._torch, hook)
         modules = self._torch.nn.modules.module
@@ -93,17 +103,6 @@ class TrainingWatcher:
             hide_from_dynamo(self._torch, function)
         self._torch.autograd._engine_run_backward = run_backward
 
-    def _is_plainly_run(self) -> bool:
-        """Not traced, counted or captured, and not run again within a backward pass."""
-        core = self._torch._C
-        return not (
-            core._len_torch_dispatch_stack()
-            or core._current_graph_task_id() >= 0
-            or core._functorch.peek_interpreter_stack()
-            or core._get_tracing_state()
-            or is_capturing(self._torch)
-        )
-
     def _held(self, named: Iterable[tuple[Any, Any]]) -> Held:
         found: dict[Any, Any] = {}
         are_all = self._gather(named, found, 0)
@@ -127,11 +126,51 @@ class TrainingWatcher:
                     are_all = False
         return are_all
 
-    def _module_ended(self, module: Any, output: Any) -> None:
-        if not self._trail.is_open or not self._is_plainly_run():
+    def _module_ended(self, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
+        stop = self._route.arrive(id(module))
+        if stop and stop.usual and stop.usual.module() is module and self._holds_on_to(stop, arguments, output):
             return
+        if stop or is_plainly_run(self._torch):
+            self._look_at_module(module, output, stop)
+
+    def _holds_on_to(self, stop: Stop, arguments: tuple[Any, ...], output: Any) -> bool:
+        """Says whether the call is as usual, so that it need be looked at only if its output is not finite."""
+        plain, usual = self._torch.Tensor, stop.usual
+        if len(arguments) != 1 or type(given := arguments[0]) is not plain or type(output) is not plain:
+            return False
+        if given.is_inference() or output.is_inference():
+            return False
+        if self._trail.is_open:
+            if (module := usual.module())._parameters:
+                self._ran.pop(id(module), None)
+                self._ran[id(module)] = usual[:2]
+            reader = partial(self._read_usual, stop, usual, module, given, output, given._version, output._version)
+            self._peaks.add_later(FORWARD, [output], given, reader, stop.is_changed_later)
+        return True
+
+    def _read_usual(
+        self,
+        stop: Stop,
+        usual: _Usual,
+        module: Any,
+        given: Any,
+        output: Any,
+        of_given: int,
+        of_output: int,
+        peaks: list[float],
+        moment: Moment,
+    ) -> None:
+        is_known = stop.is_changed_later or output._version == of_output  # or else a later call may have spoiled it
+        stop.is_changed_later |= not is_known
+        if self._trail.is_open and not self._trail.passes_over(usual.place, usual.depth, peaks[0], moment) and is_known:
+            held = Held.since({0: given}, [of_given]), Held.since({"output": output}, [of_output])
+            self._trail.module_ended(Ended(module, usual.place, usual.depth, *held, False, peaks), moment)
+
+    def _look_at_module(self, module: Any, output: Any, stop: Stop | None) -> None:
         stack = self._places.stack()
-        if not stack.calls:
+        if len(stack.calls) <= 1:
+            self._route.end()
+        if not (stack.calls and self._trail.is_open):
             return
         place, depth = self._places.place_of(stack), len(stack.calls)
         if module._parameters:
@@ -144,7 +183,9 @@ class TrainingWatcher:
             measures = self._peaks.measure(list(outputs.tensors.values()))
             if self._torch.is_inference_mode_enabled():  # where a later change of an input leaves no trace
                 measures += self._peaks.measure(list(inputs.tensors.values()))
-            reader = partial(self._read_module, Ended(module, place, depth, inputs, outputs, is_trained))
+            is_simple = depth > 1 and not given["kwargs"] and (*inputs.tensors, *outputs.tensors) == (0, "output")
+            ended = Ended(module, place, depth, inputs, outputs, is_trained)
+            reader = partial(self._read_module, ended, stop if is_simple else None)
             self._peaks.add(FORWARD, measures, reader, inputs, outputs)
         if depth == 1:
             self._models[id(module)] = module
@@ -160,7 +201,9 @@ class TrainingWatcher:
         self._steps_unread = 0
         self._peaks.read()
 
-    def _read_module(self, ended: Ended, peaks: list[float], moment: Moment) -> None:
+    def _read_module(self, ended: Ended, stop: Stop | None, peaks: list[float], moment: Moment) -> None:
+        if stop:
+            stop.learn(_Usual(weakref.ref(ended.module), ended.place, ended.depth), not ended.outputs.is_whole)
         if self._trail.is_open:
             self._trail.module_ended(ended._replace(peaks=peaks), moment)
 
@@ -177,7 +220,7 @@ class TrainingWatcher:
         return self._places.place_of(self._places.stack())
 
     def _before_backward(self, outputs: Any, accumulates: bool) -> None:
-        if not (accumulates and self._trail.is_open and self._is_plainly_run()):
+        if not (accumulates and self._trail.is_open and is_plainly_run(self._torch)):
             return
         if losses := [each for each in outputs if self._peaks.is_measurable(each) and each.numel() == 1]:
             self._peaks.add(LOSS, self._peaks.measure(losses), partial(self._read_loss, losses, self._here()))
@@ -188,7 +231,7 @@ class TrainingWatcher:
             self._trail.loss_seen(losses, place, peak, moment, is_scaled=math.isinf(peak) and self._scaler.is_in_use())
 
     def _after_backward(self, accumulates: bool, gradients: Any) -> None:
-        if not self._is_plainly_run():
+        if not is_plainly_run(self._torch):
             return
         self._trains = True
         if accumulates and self._trail.is_open:
@@ -234,7 +277,7 @@ class TrainingWatcher:
     def _before_step(self, optimizer: Any) -> None:
         """Some models hold minus infinity on purpose, as for a forbidden transition."""
         whose = identity_of(optimizer)
-        if whose in self._infinite_at_first or not (self._trail.is_open and self._is_plainly_run()):
+        if whose in self._infinite_at_first or not (self._trail.is_open and is_plainly_run(self._torch)):
             return
         parameters, infinite = self._parameters_of(optimizer), self._infinite_at_first.setdefault(whose, set())
         identities = list(map(id, parameters))
@@ -245,7 +288,7 @@ class TrainingWatcher:
         self._peaks.add(UPDATE, self._peaks.measure(list(map(_local, parameters))), read)
 
     def _after_step(self, optimizer: Any) -> None:
-        if not (self._trail.is_open and self._is_plainly_run()):
+        if not (self._trail.is_open and is_plainly_run(self._torch)):
             return
         stepped = [each for each in self._parameters_of(optimizer) if each.grad is not None]
         # Compiled code runs no modules, and a program may have parameters outside of any.

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import references
-from .call_sites import HookedCall
+from .call_sites import CallSites, HookedCall
 from .gradient_scaler import ScalerWatcher
 from .kernels import is_capturing
 from .nan_trail import NanTrail
@@ -21,11 +21,13 @@ from .notes import Notes
 from .peaks import BACKWARD, FORWARD, Held, Moment, Peaks, highest
 from .places import PlaceFinder
 from .references import ValueComparison
+from .route import Route, Stop
 from .sampling import Sampler
 from .saved_tensors import save_call
 from .steps import Steps
 from .suspect_calls import SuspectCalls
 from .training import TrainingWatcher
+from .usual_calls import UsualCalls, WaitingCall
 
 _FIRST_CHECKS = 3
 _MOST_TRIES = 12  # for a layer whose results are all zeros at first
@@ -35,16 +37,6 @@ _GRADIENTS = {"convolution": 2, "attention": 3, "batch_norm": 3}  # how many of 
 _OPERANDS = ("input", "query", "key", "value", "attn_bias", "weight", "bias", "grad_output", "grad_out", "out", "z")
 _WITH_STATISTICS = (*_OPERANDS, "running_mean", "running_var")
 _SECONDS_TO_BE_ENDED = 60
-
-
-class _Call(NamedTuple):
-    """One whose measures have not been read yet."""
-
-    made: HookedCall
-    results: Any
-    operands: Held
-    outputs: Held
-    is_due: bool  # for a comparison
 
 
 def _kind_of_fault(comparison: ValueComparison) -> str:
@@ -70,6 +62,7 @@ class Verifier:
         notes: Notes,
         settings: dict[str, Any],
         places: PlaceFinder,
+        sites: CallSites,
         steps: Steps,
         suspects: SuspectCalls,
         on_fault: Callable[[Exception], None],
@@ -86,11 +79,15 @@ class Verifier:
         self._peaks.after_reading = self._after_reading
         self._trail = NanTrail(torch, notes, steps, self._found)
         self.scaler = ScalerWatcher(torch, notes, steps, self._stalled)
+        self._route = Route(torch, places)
+        self.usual = UsualCalls(self._route, sites, self._peaks, self._trail, self._sampler, self._read)
         self._training = TrainingWatcher(
-            torch, places, steps, self._peaks, self._trail, self.scaler, on_fault, self._stops
+            torch, places, self._route, steps, self._peaks, self._trail, self.scaler, on_fault, self._stops
         )
 
-    def inspect(self, call: HookedCall, results: Any) -> None:
+    def inspect(self, call: HookedCall, results: Any, stop: Stop | None) -> None:
+        if not (call.depth or call.operator.backward):
+            self._route.end()
         outputs = self._outputs(call, results)
         operands = self._operands(call)
         if not outputs or not all(each.numel() for name, each in operands.items() if name != "attn_bias"):
@@ -101,13 +98,13 @@ class Verifier:
         self._sampler.calls += 1
         kind = _kind_of(call)
         is_early = self._is_early(kind)
-        is_due = is_early or (kind not in self._closed and self._sampler.has_its_turn((kind, call.place)))
+        is_due = is_early or (self._sampler.has_its_turn((kind, call.place)) and kind not in self._closed)
         if not is_due and not self._trail.is_open:
             return
         measures = self._peaks.measure(outputs)
         if call.had_boolean_mask and call.site not in self._without_zeros:
             measures.append(references.peak_of_unseeing_queries(self._torch, outputs[0], operands["attn_bias"]))
-        waiting = _Call(call, results, Held(operands), Held(dict(enumerate(outputs))), is_due)
+        waiting = WaitingCall(call, results, Held(operands), Held(dict(enumerate(outputs))), is_due, stop)
         started = time.monotonic()
         self._peaks.add(
             BACKWARD if call.operator.backward else FORWARD,
@@ -132,7 +129,7 @@ class Verifier:
         names = _WITH_STATISTICS if a.get("training") is False else _OPERANDS
         return {name: a[name] for name in names if a.get(name) is not None and not a[name].is_mkldnn}
 
-    def _read(self, waiting: _Call, peaks: list[float], moment: Moment) -> None:
+    def _read(self, waiting: WaitingCall, peaks: list[float], moment: Moment) -> None:
         call, count = waiting.made, len(waiting.outputs.tensors)
         peak, is_whole = highest(peaks[:count]), waiting.operands.is_whole
         is_finite = math.isfinite(peak)
@@ -146,6 +143,8 @@ class Verifier:
             return
         if is_finite and not waiting.is_due:
             self._trail.saw_finite(call)
+            if waiting.stop and (kind := _kind_of(call)) not in self._fleeting and not call.is_compiled:
+                self.usual.learn(waiting, (kind, call.place), _series_of(call))
         elif spoiled := self._spoiled_operand(waiting.operands.unchanged()):
             self._note_spoiled_operand(waiting, spoiled, moment)
         elif not is_whole:
@@ -154,7 +153,7 @@ class Verifier:
             self._judge(waiting, is_finite, moment)
         self._trail.record(_series_of(call), peak, moment)
 
-    def _misses_zeros(self, waiting: _Call, moment: Moment) -> bool:
+    def _misses_zeros(self, waiting: WaitingCall, moment: Moment) -> bool:
         """Any batch may be the first in which a mask hides every key from a query."""
         call = waiting.made
         if call.site in self._without_zeros or not waiting.outputs.is_whole:
@@ -187,7 +186,7 @@ class Verifier:
         """Whether a scaler will skip the step in which this call overflows."""
         return call.operator.backward and self.scaler.is_in_use()
 
-    def _note_spoiled_operand(self, waiting: _Call, name: str, moment: Moment) -> None:
+    def _note_spoiled_operand(self, waiting: WaitingCall, name: str, moment: Moment) -> None:
         call = waiting.made
         if self._trail.is_open and not self._is_excused(call):
             if waiting.operands.is_whole:
@@ -196,7 +195,7 @@ class Verifier:
             depth = 0 if call.operator.backward else call.depth + 1
             self._trail.call_was_given(name, is_nan, call.place, depth, moment)
 
-    def _judge(self, waiting: _Call, is_finite: bool, moment: Moment) -> None:
+    def _judge(self, waiting: WaitingCall, is_finite: bool, moment: Moment) -> None:
         call, kind, is_whole = waiting.made, _kind_of(waiting.made), waiting.outputs.is_whole
         about = {"site": call.site, "results": tuple(call.wanted)}
         is_early = is_finite and self._is_early(kind)
@@ -258,11 +257,11 @@ class Verifier:
         settings = [a[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
         return "Cudnn" in str(self._torch._C._select_conv_backend(a["input"], a["weight"], None, *settings))
 
-    def _report_unexplained(self, waiting: _Call, moment: Moment) -> None:
+    def _report_unexplained(self, waiting: WaitingCall, moment: Moment) -> None:
         if self._trail.is_open and not self._is_excused(waiting.made):
             self._report(waiting, "not-finite", None, moment)
 
-    def _report(self, waiting: _Call, kind: str, comparison: ValueComparison | None, moment: Moment) -> None:
+    def _report(self, waiting: WaitingCall, kind: str, comparison: ValueComparison | None, moment: Moment) -> None:
         call, is_whole = waiting.made, waiting.operands.is_whole
         self._trail.is_open &= kind == "wrong"
         self._notes.write(

@@ -21,7 +21,7 @@ from cudnndiag.live.session import Session
 from cudnndiag.live.workers.connection import StoppedError
 from cudnndiag.ops.registry import has_reference, operation_of
 from cudnndiag.rules.attempts.diagnose import findings_of
-from cudnndiag.rules.offers import is_clear
+from cudnndiag.rules.offers import add_ways_out, is_clear
 
 MOST_ENGINES = 64  # of one operation; each set of knobs counts as one
 _MOST_WITHOUT_TUNING = 3  # a framework plans one layer anew for another alignment or setting
@@ -127,6 +127,7 @@ def judge(diagnosis: Diagnosis, logged: Case, again: Rerun, session: Session, pr
         logged.verdict = "undetermined"
     for finding in found:
         finding.cases = [logged]
+        add_ways_out(finding)  # of the operation that a whole graph is known as
         finding.details.append(f"Replay: {logged.replay}.")
     for finding in own:
         same = next((each for each in found if each.code == finding.code or finding.category == "undetermined"), None)

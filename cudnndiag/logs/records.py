@@ -18,6 +18,7 @@ _FIELD = re.compile(
 )
 _OF_AN_ENGINE = re.compile(rf" (engine_id|{KNOB_PREFIX}\w*): type=[\w ]+; \w+=(.*);")
 _KNOB_NOT_SET = -1
+_NEARLY_THE_MOST_WRITTEN = 65_000  # cuDNN cuts a record off after 64 KiB
 _EXECUTION = re.compile(
     r"cudnn(?:BackendExecute|(?!Get|Set|Find)\w*(?:Forward|Backward)\w*|CTCLoss\w*|FusedOpsExecute"
     r"|(?:Reduce|Op|Add|Scale|Transform)Tensor(?:Ex)?)"
@@ -39,6 +40,7 @@ class Record:
         self.version = _version(header[2])
         self.find_graph_json: Callable[[Record], str] | None = None  # set by whoever has the records around it
         self.graph_json_was_read = False
+        self.engine_lines = ""  # in the place of those that cuDNN has cut off
         self.is_execution = _is_execution(self.function)
         match = _OWNER.match(self.text, max(self.text.rfind("Process="), 0))
         self.owner = (match[1], match[2]) if match else None  # its process and thread; None if it was cut short
@@ -47,6 +49,11 @@ class Record:
         """The text with the JSON of this record's graph, if any. Finding it costs time, so ask only at need."""
         self.graph_json_was_read = True
         return self.find_graph_json(self) if self.find_graph_json else ""
+
+    @property
+    def is_overlong(self) -> bool:
+        """Whether cuDNN itself has cut it short, as it does with a graph of more than about 30 nodes."""
+        return self.owner is None and len(self.text) > _NEARLY_THE_MOST_WRITTEN
 
     @property
     def process(self) -> str | None:

@@ -64,6 +64,8 @@ def pass_line(case: Case, versions: bool) -> str:
             by_word.setdefault(outcome_word(attempt), []).append(attempt)
         told = [_told(case, word, alike, len(by_word) == 1) for word, alike in by_word.items()]
         parts.append((f"{label}: " if label else "") + ", ".join(told))
+    if shares := [each.check.sampled for each in case.attempts if each.check and each.check.sampled]:
+        parts.append(f"{min(shares):.1%} of the elements compared")
     if case.executions > len(case.attempts):
         parts.append(plural(case.executions, "execution"))
     return "; ".join([*parts, *filter(None, [case.replay])]) or "not executed"

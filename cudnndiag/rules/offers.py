@@ -149,7 +149,8 @@ def add_next_steps(diagnosis: Diagnosis) -> None:
                 _add(finding, summary, f"{command_of_case(case)}{'' if pinned else ' --all'}")
             pasted = not finding.cites_log and finding.code != "known-fault"
             lacks_arguments = case is None and not any(each.conv.has_sizes for each in finding.cases)
-            if (pasted or lacks_arguments) and diagnosis.command is None:
+            is_whole = any(each.to_replay for each in finding.cases if case is None)
+            if (pasted or lacks_arguments) and diagnosis.command is None and not is_whole:
                 blocking = "CUDA_LAUNCH_BLOCKING=1 " if finding.reported_late else ""
                 _add(finding, "log the program, to see the call and its arguments", blocking + RUN_A_PROGRAM)
 

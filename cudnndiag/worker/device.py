@@ -25,6 +25,10 @@ class Kernels(Protocol):
 
 
 class Device(Protocol):
+    @property
+    def double_speed(self) -> float:
+        """In double precision, as a share of an H100's."""
+
     def kernels(self, source: Path) -> Kernels: ...
     def free_memory(self) -> int: ...
     def allocate(self, size: int) -> int: ...

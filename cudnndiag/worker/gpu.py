@@ -16,6 +16,7 @@ from cudnndiag.worker.device import DeviceError, Kernels, OutOfMemoryError
 MEMINFO = Path("/proc/meminfo")
 _BLOCK = 256
 _BLOCKS_PER_SM = 16
+_SMS_OF_AN_H100 = 132
 _DEFAULT_STREAM = None
 _LONGEST_TEXT = 256
 _Attribute = driver.CUdevice_attribute
@@ -91,8 +92,15 @@ class Gpu:
         self.driver_version: int = _call(driver.cuDriverGetVersion)
         self.total_memory: int = _call(driver.cuDeviceTotalMem, self._device)
         self.near: Sequence[str] = ()  # the libraries being diagnosed, whose NVRTC is preferred
-        self._most_blocks = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) * _BLOCKS_PER_SM
+        self._sms = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self._most_blocks = self._sms * _BLOCKS_PER_SM
         self._modules: dict[Path, _Module] = {}
+
+    @property
+    def double_speed(self) -> float:
+        """Most cards for games and inference are 32 or 64 times slower in double precision than in single."""
+        ratio = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)
+        return self._sms / _SMS_OF_AN_H100 * 2 / max(ratio, 2)
 
     def _attribute(self, attribute: Any) -> int:
         return int(_call(driver.cuDeviceGetAttribute, attribute, self._device))

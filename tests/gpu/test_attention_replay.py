@@ -27,9 +27,9 @@ def test_a_finished_attention_is_verified(name):
 
 
 @pytest.mark.parametrize("name", ["built-fp8", "built-paged", "built-ragged"])
-def test_other_kinds_run_and_are_not_compared(name):
+def test_other_kinds_are_verified_as_graphs(name):
     report, standings = replayed(name)
-    assert (report.verdict, set(standings)) == ("ok", {"ran here, values not checked"}), report.render()
+    assert (report.verdict, set(standings)) == ("ok", {"verified"}), report.render()
 
 
 def test_the_batch_of_70000_is_reproduced_and_a_split_is_tried():

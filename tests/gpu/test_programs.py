@@ -242,7 +242,7 @@ def test_a_new_alignment_after_settling_is_diagnosed_in_full(results, folder):
 def test_an_earlier_fault_gives_the_programs_own_command(results):
     _, report = results["label"].result()
     assert codes(report)[0] == "earlier-fault", told(report)
-    assert report["findings"][0]["fixes"][0]["command"] == f"CUDA_LAUNCH_BLOCKING=1 {report['command']}"
+    assert report["findings"][0]["fixes"][-1]["command"] == f"CUDA_LAUNCH_BLOCKING=1 {report['command']}"
 
 
 def test_right_layers_do_not_make_a_nan_loss_ok(results):

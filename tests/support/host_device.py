@@ -45,6 +45,8 @@ class HostKernels:
 
 
 class HostDevice:
+    double_speed = 1.0  # so that it is given the work of a GPU
+
     def __init__(self, folder):
         self.kernels = functools.cache(lambda source: HostKernels(source, folder))
         self._memory = {}

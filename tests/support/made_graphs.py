@@ -51,7 +51,7 @@ def pointwise(mode):
     elif mode == "GEN_INDEX":
         made.pointwise("ADD", x, made.pointwise(mode, x, into=made.hidden(), axis=2), into=y)
     else:
-        made.pointwise(mode, x, made.image((1, 16, 1, 10)) if mode in BINARY else None, into=y, **settings)
+        made.pointwise(mode, x, made.image((1, 16, 1, 1)) if mode in BINARY else None, into=y, **settings)
     return made.graph()
 
 

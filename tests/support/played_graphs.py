@@ -20,7 +20,7 @@ def mask_for(graph):
 
 
 class PlayedGraph:
-    def __init__(self, device, graph, cleanup, **limits):
+    def __init__(self, device, graph, cleanup, limits):
         self._device, self.graph, self._mask = device, with_assumed_scalars(graph), mask_for(graph)
 
         def mask_source(graph, node):
@@ -29,7 +29,7 @@ class PlayedGraph:
             return buffer
 
         self.bench, self.workspace = (
-            GraphBench(device, graph, cleanup, mask_source, **limits),
+            GraphBench(device, graph, cleanup, mask_source, limits),
             Buffer(device, cleanup, 0),
         )
         assert not self.bench.unchecked, self.bench.unchecked
@@ -61,6 +61,6 @@ class PlayedGraph:
 
 
 @contextmanager
-def played(device, graph, **limits):
+def played(device, graph, limits=None):
     with ExitStack() as cleanup:
-        yield PlayedGraph(device, graph, cleanup, **limits)
+        yield PlayedGraph(device, graph, cleanup, limits)

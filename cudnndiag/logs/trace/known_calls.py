@@ -24,6 +24,8 @@ _MOST_MISALIGNED = 8
 _MOST_WAYS = 1024
 _LOOK_AHEAD = 1 << 20
 _MOST_GRAPHS = 4096
+_MOST_RECORDS_BETWEEN = 50
+_CHOICE_IN_JSON = re.compile(r'"(engineId|CUDNN_KNOB_TYPE_\w{1,80})":(-?\d{1,18})')
 _START = "! CuDNN (v"
 # Every field but a scalar's value, which only an execution has.
 _OF_THE_GRAPH = re.compile(r" (?!value:)\w{1,80}: type=\w{1,80}; val=([^;\n]{0,400});")
@@ -66,7 +68,7 @@ class KnownCalls:
         if self._parsed >= _MOST_REMEMBERED:
             self._known, self._need_json, self._parsed = {}, set(), 0
         text, engine = _work_and_engine(record.text)
-        work = self._work_in(record, text)
+        work, engine = self._work_in(record, text), record.engine_lines or engine
         if work.arguments and engine not in work.by_engine:
             self._parsed += 1
             arguments = _with_engine(work.arguments, engine)
@@ -175,6 +177,25 @@ class GraphJsonFinder:
                 del self._by_graph[next(iter(self._by_graph))]
             self._by_graph[_fingerprint(record)] = graph_json
         return graph_json
+
+
+def complete_overlong(record: Record, text: str, position: int, more_comes: bool) -> None:
+    """Takes its thread and its engine from the JSON of its graph, if that follows. Raises `NotYetError`."""
+    start = position
+    for _ in range(_MOST_RECORDS_BETWEEN):  # of other threads
+        start = text.find(_START, start + len(_START))
+        if start < 0 and more_comes:
+            raise NotYetError
+        following = record_at(text, start - 1) if start > 0 else None
+        if following is None or following.function == record.function:
+            return
+        if following.function == f"{record.function}GraphVisualize":
+            record.owner = following.owner
+            chosen = _CHOICE_IN_JSON.findall(following.text, max(following.text.rfind('"engine":'), 0))
+            record.engine_lines = "".join(
+                f" {name.replace('engineId', 'engine_id')}: type=int; val={value};\n" for name, value in chosen
+            )
+            return
 
 
 def _following(record: Record, text: str, position: int, more_comes: bool) -> Record | None:

@@ -18,7 +18,14 @@ from cudnndiag.logs.observed import Described, Entry, Failure, Observed, Recover
 from cudnndiag.logs.reader import Arguments, Reader, subject_of_call
 from cudnndiag.logs.records import HEADER, UNKNOWN_CALL, Record, logged_status, record_at
 from cudnndiag.logs.trace import tracebacks
-from cudnndiag.logs.trace.known_calls import GraphJsonFinder, KnownCalls, LoggedCall, NotYetError, note_device
+from cudnndiag.logs.trace.known_calls import (
+    GraphJsonFinder,
+    KnownCalls,
+    LoggedCall,
+    NotYetError,
+    complete_overlong,
+    note_device,
+)
 
 _WHOLE_END = re.compile(r"Process=\d+; Thread=[^\n]*\Z")
 _CUT_SHORT = "A record of cuDNN's log is cut short, so the text does not show how that call ended."
@@ -101,7 +108,11 @@ class LogReader:
                     self._graph_json.of, text=records, position=match.start(), more_comes=more_comes
                 )
                 try:
-                    self._follow(record, self._threads[record.owner], records, match.start())
+                    if record.is_overlong:
+                        complete_overlong(record, records, match.start(), more_comes)
+                    # What is still cut off is a plan, whose graph was logged whole when it was built.
+                    if not record.is_overlong or record.is_execution:
+                        self._follow(record, self._threads[record.owner], records, match.start())
                 except NotYetError:
                     records, self._waiting = records[: match.start() - 3], records[match.start() - 3 :]
                     break

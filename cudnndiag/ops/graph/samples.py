@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from random import Random
+from typing import Any
 
 from cudnndiag.core.dtypes import ALL_DTYPES
 from cudnndiag.core.results.evidence import Environment
@@ -13,6 +14,12 @@ from cudnndiag.ops.graph.attentions import DrawnAttention, graph_of
 _FIRST_WITH_FP8 = 89
 _HALVES = ("f16", "bf16")
 _ACTIVATIONS = ("RELU", "TANH", "SIGMOID", "ELU", "GELU", "SOFTPLUS", "SWISH", "GELU_APPROX_TANH")
+_WITH_SETTINGS: tuple[tuple[str, dict[str, Any]], ...] = (
+    ("RELU", {"lowerClipSlope": 0.25}),
+    ("RELU", {"upperClip": 1.5}),
+    ("ELU", {"alpha": 0.5}),
+    ("SWISH", {"beta": 1.75}),
+)
 # Round and awkward sizes both come up, since kernels treat them differently.
 _LENGTHS = (1, 2, 7, 16, 33, 63, 64, 65, 100, 127, 128, 129, 197, 256, 257, 384, 500, 577, 1025)
 _WIDTHS = (16, 32, 48, 64, 80, 128, 144, 256, 528, 1024, 2064, 4096)
@@ -27,7 +34,8 @@ def _epilogue(random: Random, builder: GraphBuilder, x: int, dtype: str, into: i
             other = builder.stored(f"operand {left}", random.choice((dtype, "f32")), part)
             x = builder.pointwise(random.choice(("ADD", "ADD", "MUL", "SUB", "MAX")), x, other, into=result)
         elif kind == "activation":
-            x = builder.pointwise(f"{random.choice(_ACTIVATIONS)}_FWD", x, into=result)
+            name, settings = random.choice([*((name, {}) for name in _ACTIVATIONS), *_WITH_SETTINGS])
+            x = builder.pointwise(f"{name}_FWD", x, into=result, scales=None, **settings)
         else:
             ports = {
                 "X": builder.stored(f"input {left}", dtype, shape),

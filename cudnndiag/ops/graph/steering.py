@@ -82,9 +82,9 @@ def _limits(wiring: Wiring) -> Iterator[tuple[int, int]]:
                 yield from ((uid, table.shape[2] * cache.shape[2]) for _, table, cache in _paged(graph, node))
         index, given = wiring.maker_at(node, "X"), wiring.input_at(node, "B")
         if node.name == "cmp lt" and index and index.name == "gen index" and given and given.on_device:
-            counted = graph.at(index, "Y")
-            if counted and given.dtype == "i32" and 0 <= index.setting("axis", -1) < len(counted.shape):
-                yield given.uid, counted.shape[index.setting("axis")]
+            counted, axis = graph.at(index, "Y"), index.setting("axis")
+            if counted and given.dtype == "i32" and isinstance(axis, int):
+                yield from ((given.uid, size) for size in counted.shape[axis:][:1])
 
 
 def _apart(tensor: GraphTensor) -> int:

@@ -6,6 +6,7 @@ from cudnndiag.core.results.evidence import Attempt, Check
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.subjects import Problem
 from cudnndiag.core.words import listing, plural
+from cudnndiag.ops.logged_graphs import likeness_of
 from cudnndiag.ops.registry import operation_of
 
 ENGINE_FAULTS = (
@@ -33,7 +34,8 @@ def fault(problem: Problem, attempt: Attempt) -> Finding:
     code, check = kind_of(attempt), attempt.check
     operation = operation_of(problem)
     who = attempt.label(problem.pass_)
-    what = operation.pass_title(problem)
+    known_as = likeness_of(problem) or problem
+    what = operation_of(known_as).pass_title(known_as)
     if attempt.step:
         who, what = operation.wording.step_calls[attempt.step], attempt.step.replace("-", " ")
     message = {

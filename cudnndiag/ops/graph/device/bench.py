@@ -13,7 +13,7 @@ from cudnndiag.graph.graph import Graph, GraphWithRoles, Node
 from cudnndiag.ops.graph import inputs
 from cudnndiag.ops.graph.device.evaluator import SOURCE, Evaluator, argument_for
 from cudnndiag.ops.graph.reference.formula import Target, formula_of
-from cudnndiag.ops.graph.reference.pieces import CELL_BYTES, USUAL_WORK, Piece, Schedule
+from cudnndiag.ops.graph.reference.pieces import CELL_BYTES, Limits, Piece, Schedule
 from cudnndiag.ops.graph.reference.steps import NoReferenceError, elements_in
 from cudnndiag.ops.graph.steering import steering
 from cudnndiag.ops.graph.wiring import Wiring
@@ -21,7 +21,6 @@ from cudnndiag.worker.device import Device, OutOfMemoryError
 from cudnndiag.worker.verify.arguments import Action, Comparison, Scan, Tally, TensorArgument, fields
 from cudnndiag.worker.verify.bench import Buffer, ReferenceBench, TensorMemory, check_of
 
-LEAST_ROOM = 256 << 20  # for the reference of a small graph. A larger one gets as much as its tensors take
 # What an engine with such a note may lose in a product, as a share of the terms' size.
 _SLACK = {"WINOGRAD": 2.0**-5, "FFT": 2.0**-8, "REDUCED_PRECISION_REDUCTION": 2.0**-7}
 # Gives dropout's mask, or why there is none.
@@ -41,14 +40,13 @@ class GraphBench(ReferenceBench):
         graph: Graph,
         cleanup: ExitStack,
         mask_source: MaskSource,
-        room: int | None = None,
-        work: int = USUAL_WORK,
+        limits: Limits | None = None,
     ) -> None:
         wiring = Wiring(inputs.with_assumed_scalars(graph))
         self._numbers, lacking, names = steering(wiring), None, {}
         try:
             self._formula = formula_of(graph)
-            self._schedule = Schedule(self._formula, room or max(graph.bytes * 7 // 8, LEAST_ROOM), work)
+            self._schedule = Schedule(self._formula, limits or Limits.of(graph, gpu.double_speed))
             names = {name: target.tensor.uid for name, target in self._formula.results.items()}
         except NoReferenceError as error:
             lacking = f"there is no reference for {error}"

@@ -448,12 +448,12 @@ static __device__ double share_in_average(const Work &w, const Index &response) 
 // What the element `other` of the operand counts for, where this tap leads to one.
 static __device__ double weight_of_tap(const Work &w, const Index &i, int tap, Index &other) {
     if (w.mode == DOUBLED) {
-        double weight = 1;
+        // An even index lies on an element, and an odd one halfway to the next.
         for (int axis = 0; axis < 2; axis++, tap /= 2) {
-            int own = i.at[2 + axis], at = own / 2 + (tap % 2 ? own % 2 * 2 - 1 : 0);
-            other.at[2 + axis] = at < 0 ? 0 : at < w.image[axis] ? at : at - 1, weight *= tap % 2 ? 0.25 : 0.75;
+            int at = (i.at[2 + axis] + tap % 2) / 2;
+            other.at[2 + axis] = at < w.image[axis] ? at : at - 1;
         }
-        return weight;
+        return 0.25;
     }
     if (w.mode < BACK_MAX) return on_image(w, i, tap, other) ? share_in_average(w, i) : 0;
     if (!of_response(w, i, tap, other)) return 0;

@@ -115,9 +115,11 @@ def _name_of(wiring: Wiring, tensor: GraphTensor) -> str | None:
         return None if node.operation == "REDUCTION" else port.removesuffix("Desc").removeprefix("mat").lower()
     product = next((each for each in wiring.products if node == each or node in wiring.after(each)), None)
     if wiring.given_stats is None:
-        return "o" if product and product != scores else "stats" if node.name == "add" else None
+        names = {"add": "stats", "reduction max": "row maxima", "reduction add": "row sums"}
+        return "o" if product and product != scores else names.get(node.name)
     if product is None or product == scores or wiring.input_at(product, "matA"):
-        return None
+        is_sum = node.name == "reduction add"
+        return None if not is_sum else "dsink" if wiring.sink and tensor.shape == wiring.sink.shape else "dbias"
     other = product.port("matB")
     return "dk" if other == scores.port("matA") else "dq" if other in wiring.makers else "dv"
 

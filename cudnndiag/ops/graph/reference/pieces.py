@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cudnndiag.core.tensor import Shape
+from cudnndiag.graph.graph import Graph
 from cudnndiag.ops.graph.reference.formula import Formula, Target
 from cudnndiag.ops.graph.reference.steps import (
     ONE,
@@ -20,11 +21,24 @@ from cudnndiag.ops.graph.reference.steps import (
 
 CELL_BYTES = 16  # a value and its bound
 # Work is counted in the multiply-adds of a matrix product. An H100 does this much in about a second.
-USUAL_WORK = 2 * 10**12
+_USUAL_WORK = 2 * 10**12
 _OF_A_LAUNCH = 2 * 10**8
-_PATIENCE = 10  # times the usual work, for a result that cannot be sampled
+_PATIENCE = 12  # times the usual work, for what sampling cannot spare. More would pass for a hang
+_LEAST_ROOM = 256 << 20
 _FEWEST_SAMPLES = 3
 _MOST_CELLS = 2**31 - 1  # the kernels count them in an int
+
+
+class Limits(NamedTuple):
+    room: int  # in bytes
+    work: int = _USUAL_WORK  # beyond which results are sampled
+    most_work: int = _PATIENCE * _USUAL_WORK
+
+    @classmethod
+    def of(cls, graph: Graph, speed: float = 1) -> "Limits":
+        """`speed` is the GPU's in double precision, as a share of an H100's."""
+        work = int(_USUAL_WORK * min(2 * speed, 1))
+        return cls(max(graph.bytes * 7 // 8, _LEAST_ROOM), work, _PATIENCE * work)
 
 
 class Place(NamedTuple):
@@ -99,25 +113,28 @@ class _Grid(NamedTuple):
 
 
 class Schedule:
-    """All pieces of a formula. Raises `NoReferenceError` where not even one element fits into `room` bytes."""
+    """All pieces of a formula. Raises `NoReferenceError` where not even a few of them stay within the limits."""
 
-    def __init__(self, formula: Formula, room: int, work: int = USUAL_WORK) -> None:
-        self._most_cells, self._derived = min(room // CELL_BYTES, _MOST_CELLS), formula.derived
+    def __init__(self, formula: Formula, limits: Limits) -> None:
+        self._spare_work = limits.most_work // 2  # for all that is kept
+        self._most_cells, self._derived = min(limits.room // CELL_BYTES, _MOST_CELLS), formula.derived
         self.kept: dict[Step, list[Piece]] = {}  # reductions that are computed whole, before what reads them
         self.results: dict[str, list[Piece]] = {}
         self.left_out: list[str] = []
         self.is_sampled = False
         for name, target in formula.results.items():
-            if self._keeps_what_it_needs(target.step, _PATIENCE * work):
-                self.results[name] = self._sampled(target, work // len(formula.results))
+            if self._keeps_what_it_needs(target.step):
+                self.results[name] = self._sampled(target, limits.work // len(formula.results))
             else:
                 self.left_out.append(name)
         if not self.results:
             raise NoReferenceError("a reduction of so many elements")
         self.derived: list[tuple[Target, list[Piece]]] = []
         for target in reversed(formula.derived):
-            if self._keeps_what_it_needs(target.step, _PATIENCE * work):
+            if self._keeps_what_it_needs(target.step):
                 self.derived.insert(0, (target, self._wanted_of(target)))
+        if sum(piece.work for piece in self._all_pieces()) > limits.most_work:
+            raise NoReferenceError("so large a graph on this GPU")
         self.cells = max(piece.cells for piece in self._all_pieces())
 
     def _all_pieces(self) -> Iterator[Piece]:
@@ -142,7 +159,7 @@ class Schedule:
         # A piece in the middle can need somewhat more than the first one.
         return piece_of(step, whole(ONE), self.kept).cells <= self._most_cells // 2
 
-    def _keeps_what_it_needs(self, step: Step, most_work: int) -> bool:
+    def _keeps_what_it_needs(self, step: Step) -> bool:
         """Whether one element can be computed, if need be from partial results of its reductions."""
         while not self._fits(step):
             earlier = reversed(piece_of(step, whole(ONE), self.kept).places)
@@ -151,8 +168,9 @@ class Schedule:
             if partial is None:
                 raise NoReferenceError("a graph of which one element needs more memory than all of its tensors")
             grid = self._grid(partial, whole(partial.shape))
-            if grid.parts * piece_of(partial, grid.at(0), self.kept).work > most_work:
+            if (work := grid.parts * piece_of(partial, grid.at(0), self.kept).work) > self._spare_work:
                 return False
+            self._spare_work -= work
             self.kept[partial] = [piece_of(partial, grid.at(number), self.kept) for number in range(grid.parts)]
         return True
 

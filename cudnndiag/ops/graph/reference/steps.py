@@ -258,7 +258,7 @@ class Resampling(Step):
     def needs(self, box: Box) -> list[Box]:
         if self.mode == "DOUBLED":
             axes = zip(box[2:], self.window.image, strict=True)
-            spatial = tuple(_within(own.start // 2 - 1, own[-1] // 2 + 2, size) for own, size in axes)
+            spatial = tuple(_within(own.start // 2, own[-1] // 2 + 2, size) for own, size in axes)
         else:
             spatial = self.window.of_response(box) if self.mode.startswith("BACK") else self.window.of_image(box)
         return [(*box[:2], *spatial)] * len(self.operands)

@@ -194,9 +194,8 @@ class Translation:
     def _reduction(self, node: Node, given: Ports, shapes: Shapes) -> dict[str, Step]:
         mode, shape = str(node.setting("reductionOp")).removeprefix("CUDNN_REDUCE_TENSOR_"), shapes["Y"]
         x = self.within_lengths(given["X"], self._tensor(node, "X"), _NEUTRAL.get(mode, 0.0))
-        if mode == "ADD" and self._wiring.given_stats and self._wiring.scores and not self._tensor(node, "Y").virtual:
-            # The gradient of an attention's bias is summed from a copy in the type of the queries.
-            x = cast(x, self._tensor(self._wiring.scores, "matA").dtype)
+        if mode == "ADD" and self._wiring.given_stats and not self._tensor(node, "Y").virtual:
+            x = self._as_summed_in_attention(x)
         if mode == "AVG":
             return {"Y": mean(x, shape)}
         if mode == "NORM2":
@@ -206,6 +205,20 @@ class Translation:
         if mode in ("AMAX", "NORM1"):
             return {"Y": reduced("MAX" if mode == "AMAX" else "ADD", pointwise("ABS", x), shape)}
         return {"Y": reduced(mode, x, shape)}
+
+    def _as_summed_in_attention(self, terms: Step) -> Step:
+        """The terms of a gradient of an attention, where its kernels differ from what the graph says."""
+        scores = self._wiring.scores
+        assert scores
+        if self._wiring.sink and terms.shape[3] == 1 and terms.shape[2] == self._tensor(scores, "matC").shape[2]:
+            return terms * -1  # a sink takes weight away from the keys, and the graph leaves that sign out
+        if terms.shape != padded(self._tensor(scores, "matC").shape):
+            return terms
+        # The gradient of a bias is summed from that of the scores, which is stored scaled and in the queries' type.
+        scale: Step | float = 1
+        for _, factor in self._wiring.factors_after(scores):
+            scale = self.step_of(factor.uid) * scale
+        return cast(terms * scale, self._tensor(scores, "matA").dtype) / scale
 
     def _reshape(self, node: Node, given: Ports, shapes: Shapes) -> dict[str, Step]:
         x, y = self._tensor(node, "X"), self._tensor(node, "Y")

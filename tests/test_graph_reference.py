@@ -168,6 +168,13 @@ def test_swapped_operands_are_found(device, mode):
     assert check.bad > check.elements / 3
 
 
+@pytest.mark.parametrize(("padded", "factor", "passes"), [(True, 1.5, True), (True, 0.7, False), (False, 1.5, False)])
+def test_the_largest_value_may_be_larger_only_where_there_is_padding(device, padded, factor, passes):
+    with played(device, forward_attention(dtype="e4m3", padded=padded)) as graph:
+        spoil = planted("reduction amax", "X", lambda operands: operands["X"] * factor)(graph.graph)
+        assert is_right(graph.checked(spoil=spoil)) == passes
+
+
 def test_it_names_the_result_and_the_element(device):
     with played(device, BACKWARD["backward"]) as graph:
         graph.run()

@@ -36,6 +36,8 @@ def _drawn(random, features, head_sizes):
     if drawn.padded:
         drawn.queries = [random.randint(1, drawn.length) for _ in drawn.queries]
         drawn.keys = [random.randint(least, drawn.kv_length) for least in drawn.queries]
+        if drawn.batch > 1:  # as in a replay, since some faults are in the last rows alone
+            drawn.queries[1], drawn.keys[1] = drawn.length, drawn.kv_length
     return drawn
 
 

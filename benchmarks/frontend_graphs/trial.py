@@ -17,7 +17,7 @@ CUDNN_TYPES = {
 }  # fmt: skip
 FLOAT = cudnn.data_type.FLOAT
 DEVICE = "cuda"
-_LEAST_PEAK = 0.05  # so that a result of rounding errors alone is not its own measure
+_LEAST_PEAK = 0.25  # so that a result of rounding errors alone is not its own measure
 
 
 def normal(shape, dtype, order=None, deviation=1.0, mean=0.0):

@@ -128,7 +128,7 @@ def _allowed(formula: Formula, name: str, attempt: Attempt) -> float:
     graph, check = formula.wiring.graph, attempt.check
     narrowest = min((bits_of(each.dtype) for each in graph.tensors if not ALL_DTYPES[each.dtype].integer), default=32)
     allowed = _ALLOWED.get(narrowest, _ALLOWED_OTHERWISE)
-    if check and check.wrong and check.peak and (name,) == check.damaged_tensors:
+    if check and check.wrong and check.peak and name in check.damaged_tensors:
         return float(f"{min(allowed, check.max_error / check.peak / 2):.2g}")
     return allowed
 
@@ -139,7 +139,9 @@ def _reference(formula: Formula, attempt: Attempt, dialect: Dialect) -> tuple[li
     after = [
         line
         for name, target in formula.results.items()
-        for line in writer.statements(target, "compare", f'"{name}"', _allowed(formula, name, attempt))
+        for line in writer.statements(
+            target, "compare", f'"{name}"', _allowed(formula, name, attempt), int(target.or_more)
+        )
     ]
     if writer.work > _MOST_WORK or writer.elements > _MOST_ELEMENTS:
         raise NoReferenceError("so large a graph in a printed program")

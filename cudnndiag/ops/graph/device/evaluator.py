@@ -49,7 +49,7 @@ class _Work(ctypes.Structure):
         ("parameters", c_double * 3),
         ("drift", c_double),
         *fields(c_int64 * AXES, "strides", "source_strides"),
-        *fields(c_int, "mode", "axis", "channels", "filters", "flips"),
+        *fields(c_int, "mode", "axis", "channels", "filters", "flips", "or_more"),
         *fields(c_int * AXES, "terms", "source_size", "outermost_first"),
         *fields(c_int * 3, *steps.Window._fields),
     )
@@ -101,7 +101,7 @@ class Evaluator:
 
     def compare(self, target: Target, piece: Piece, comparison: Comparison) -> None:
         self.compute(piece)
-        work = _Work(a=self._cells_of(piece, target.step))
+        work = _Work(a=self._cells_of(piece, target.step), or_more=target.or_more)
         if target.starts:
             work.mode, work.b = _MODES["read_tensor"].index("RAGGED"), self._cells_of(piece, target.starts)
         self._kernels.launch("compare", elements_in(piece.box), work, comparison)

@@ -31,7 +31,7 @@ struct Work {
     Tensor tensor;
     double parameters[3], drift;
     i64 strides[AXES], source_strides[AXES];
-    int mode, axis, channels, filters, flips;
+    int mode, axis, channels, filters, flips, or_more;
     int terms[AXES], source_size[AXES], outermost_first[AXES];
     int image[3], response[3], taps[3], stride[3], pad[3], dilation[3];
 };
@@ -124,6 +124,7 @@ extern "C" __global__ void compare(Work w, Comparison c) {
         if (!is_finite(cell.value) || offset < 0) continue;
 #pragma unroll
         for (int axis = 0; axis < AXES; axis++) at[axis] = i.at[axis], element = element * t.size[axis] + i.at[axis];
+        if (w.or_more && is_finite(load(t, offset))) cell.value = fmax(cell.value, load(t, offset));
         Expected expected = {clamp(t, cell.value), cell.bound, fabs(cell.value) > cell.bound};
         judge(c, at, element * ITEM, expected, counts, offset - offset_at(t, at));
     }

@@ -22,7 +22,7 @@ from cudnndiag.ops.graph.reference.steps import (
     transposed,
 )
 from cudnndiag.ops.graph.reference.translation import Translation
-from cudnndiag.ops.graph.steering import Numbers, steering
+from cudnndiag.ops.graph.steering import Numbers, lengths_in, steering
 from cudnndiag.ops.graph.wiring import Wiring
 
 _UNREADABLE = ("i4", "u4", "bool", "e8m0", "e2m1", "fast-f32")  # in memory, where cuDNN packs a bool into one bit
@@ -35,6 +35,7 @@ class Target(NamedTuple):
     tensor: GraphTensor
     step: Step
     starts: Step | None  # of its batch items, if it is ragged
+    or_more: bool = False  # as the largest value of a padded tensor, in which cuDNN may count the padding
 
 
 class Formula(NamedTuple):
@@ -53,7 +54,9 @@ def formula_of(graph: Graph) -> Formula:
     translation = Translation(wiring)
 
     def target(tensor: GraphTensor, step: Step) -> Target:
-        return Target(tensor, translation.within_lengths(step, tensor), translation.starts_of(tensor))
+        maker = wiring.makers.get(tensor.uid)
+        or_more = bool(maker and maker.name == "reduction amax" and maker.port("X") in lengths_in(graph))
+        return Target(tensor, translation.within_lengths(step, tensor), translation.starts_of(tensor), or_more)
 
     results: dict[str, Target] = {}
     for tensor in graph.tensors:
@@ -110,7 +113,9 @@ def _is_scratch(wiring: Wiring, tensor: GraphTensor) -> bool:
 
 def _name_of(wiring: Wiring, tensor: GraphTensor) -> str | None:
     node, scores = wiring.makers[tensor.uid], wiring.scores
-    if scores is None or node.name == "reduction amax":
+    if node.name == "reduction amax":
+        return f"amax {tensor.uid}"
+    if scores is None:
         port = next(port for port, uid in node.ports if uid == tensor.uid)
         return None if node.operation == "REDUCTION" else port.removesuffix("Desc").removeprefix("mat").lower()
     product = next((each for each in wiring.products if node == each or node in wiring.after(each)), None)

@@ -13,7 +13,7 @@ from cudnndiag.core.resources import table
 from cudnndiag.core.results.evidence import Attempt, Case, Environment
 from cudnndiag.graph.from_json import graph_in
 from cudnndiag.graph.graph import Graph
-from cudnndiag.ops.attention.attention import Attention, Unverifiable
+from cudnndiag.ops.attention.attention import Attention, BeyondFlags
 from cudnndiag.ops.attention.command import describe
 from cudnndiag.ops.attention.graphs import graph_of
 from cudnndiag.ops.attention.operation import OPERATION
@@ -76,7 +76,7 @@ def test_the_graphs_of_the_frontend_are_recognised():
 def test_alibi_a_right_bound_unequal_heads_and_dbias_are_never_verified():
     graphs = frontend_graphs("more")
     assert [(type(each.subject), each.as_logged) for each in map(recognise, graphs)] == [
-        (Unverifiable, graph) for graph in graphs
+        (BeyondFlags, graph) for graph in graphs
     ]
     assert len(graphs) == 7
 
@@ -85,7 +85,7 @@ def test_alibi_a_right_bound_unequal_heads_and_dbias_are_never_verified():
 def test_other_kinds_are_listed_and_replayed_as_graphs(name):
     report = diagnose_log(text=log_text(f"built-{name}"))
     assert {(type(case.as_logged), case.command) for case in report.attentions} == {(Graph, None)}
-    assert "replayed but not verified" in report.render(verbose=True)
+    assert "with more than flags describe" in report.render(verbose=True)
     assert len(json.loads(report.render("json"))["attentions"]) == len(report.cases)
 
 
@@ -103,7 +103,7 @@ def test_a_graph_with_one_node_changed_is_not_verified(pass_):
                 settings=tuple((dict(node.settings) | {"pointwiseMode": "CUDNN_POINTWISE_MAX"}).items())
             )
             found = recognise(graph.but(nodes=(*graph.nodes[:index], other, *graph.nodes[index + 1 :])))
-            assert found is None or isinstance(found.subject, Unverifiable), node
+            assert found is None or isinstance(found.subject, BeyondFlags), node
 
 
 def _of_unused_stats(graph):
@@ -120,7 +120,7 @@ def test_other_scalars_and_overlapping_tensors_are_not_verified():
         edited(graph, roles["dk"], strides=(0, 64, 256, 1)),
         edited(graph, roles["dv"], dtype="f32"),
     ):
-        assert isinstance(recognise(changed).subject, Unverifiable)
+        assert isinstance(recognise(changed).subject, BeyondFlags)
 
 
 def test_strides_that_no_flag_gives_are_kept_for_the_replay():

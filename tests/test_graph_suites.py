@@ -1,6 +1,7 @@
 """Graphs without a reference in `check`, baselines, `bisect`, --all and --speed, on a scripted GPU."""
 
 import json
+import re
 
 import pytest
 
@@ -11,14 +12,16 @@ from cudnndiag.commands.bisect.workloads import Criteria
 from cudnndiag.core.progress import no_progress
 from cudnndiag.live import launch
 from cudnndiag.ops.suite_files import read_suite
-from cudnndiag.worker.verify.bench import Bench
 from tests.support import codes, validated
 from tests.support.graphs import log_text
 from tests.support.scripted import ran, script_worker
 from tests.support.tiny_cudnn import cudnn_files, write_files
 
 CRASH = None
-UNCHECKED = "ran here, values not checked (there is no reference for this graph)"
+LACKING = "there is no reference for a stored tensor of the type bool"
+UNCHECKED = f"ran here, values not checked ({LACKING})"
+# Its first operand is made one that cuDNN packs into bits.
+WITHOUT_REFERENCE = re.sub(r'("name":"1","dataType":)"\w+"', r'\1"CUDNN_DATA_BOOLEAN"', log_text("built-matmul-gelu"))
 
 
 def answer_of(engines, request):
@@ -33,7 +36,7 @@ def answer_of(engines, request):
             attempts.append(ran(engine))
         else:
             times = {"times_ms": [ms] * 3, "rank": rank} if request.get("samples") else {"time_ms": ms}
-            attempts.append(ran(engine, None, unchecked=Bench.unchecked, **times))
+            attempts.append(ran(engine, None, unchecked=LACKING, **times))
     return attempts or [{"outcome": "refused", "call": "cudnnBackendFinalize", "status": "CUDNN_STATUS_NOT_SUPPORTED"}]
 
 
@@ -41,7 +44,7 @@ def answer_of(engines, request):
 def engines(tmp_path, monkeypatch):
     """Those of the GPU, to be changed by a test. There is a case file of one fused matrix product."""
     monkeypatch.chdir(tmp_path)
-    diagnose_log(text=log_text("built-matmul-gelu"), emit_case="case.toml")
+    diagnose_log(text=WITHOUT_REFERENCE, emit_case="case.toml")
     offered = {1: 1.0, 2: 1.0}
     script_worker(monkeypatch, lambda request: answer_of(offered, request))
     return offered
@@ -50,7 +53,7 @@ def engines(tmp_path, monkeypatch):
 def test_running_is_not_ok_and_the_first_line_says_why(engines):
     report = check("case.toml")
     assert (report.exit_code(), report.summary) == (3, f"of 1 graph: 1 undetermined; 1 graph {UNCHECKED}")
-    replayed = diagnose_log(text=log_text("built-matmul-gelu"), replay=True)
+    replayed = diagnose_log(text=WITHOUT_REFERENCE, replay=True)
     assert UNCHECKED in replayed.summary
     assert report.cases[0].replay == replayed.cases[0].replay
     validated(json.loads(report.render("json")))
@@ -88,7 +91,7 @@ def test_all_finds_a_later_engine_that_crashes_and_claims_no_values_for_another(
 
 def test_a_case_file_keeps_the_engine_that_failed_only_in_the_replay(engines):
     engines[2] = CRASH
-    report = diagnose_log(text=log_text("built-matmul-gelu"), every=True, emit_case="case.toml")
+    report = diagnose_log(text=WITHOUT_REFERENCE, every=True, emit_case="case.toml")
     assert (report.verdict, read_suite("case.toml").layers[0].problems[0].engine) == ("failed", 2)
     assert codes(check("case.toml"))[0] == "execution-fault"
     del engines[2]
@@ -106,7 +109,9 @@ def test_a_baseline_excuses_only_the_same_fault(engines, tmp_path):
 def test_speed_finds_a_faster_engine_and_says_that_its_values_were_not_checked(engines):
     engines.update({1: 9.0, 2: 1.0})
     of_suite = check("case.toml", speed=True)
-    of_log = diagnose_log(text=log_text("alibi-row-bias"), speed=True)
+    of_log = diagnose_log(
+        text=log_text("alibi-row-bias").replace("CUDNN_DATA_BFLOAT16", "CUDNN_DATA_FP8_E8M0"), speed=True
+    )
     for report in (of_suite, of_log):
         (fix,) = next(finding for finding in report.findings if finding.code == "slow-engine").fixes
         assert (fix.summary, fix.ran) == ("use engine 2, which is 9.0 times as fast (values not checked)", None)

@@ -136,7 +136,7 @@ def test_one_wrong_run_of_two_is_wrong(damage):
     from cudnndiag.worker.job import Job
 
     checks = iter((Check(100, wrong=count), count) for count in damage)
-    bench = Mock(unchecked=None, kernels=None, reference_is_kept=True, inspect=lambda *_: next(checks))
+    bench = Mock(unchecked=None, kernels=Mock(missing=None), reference_is_kept=True, inspect=lambda *_: next(checks))
     job = Job.__new__(Job)
     job._stopwatch, job._machine, job._request = None, MagicMock(), {"timed": False}
     check = job._measure(Mock(), bench, Mock(), (), Mock())["check"]

@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple
 
 FIRST_WITH_BF16 = 80  # the architecture
+LOWEST_F32 = -3.4028234663852886e38  # it hides a key of an attention in every version of cuDNN
 NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating type that has one
 
 
@@ -71,7 +72,7 @@ ALL_DTYPES = {
     "e2m1": DType("CUDNN_DATA_FP4_E2M1", 16, 4, 2, 6),
     "fast-f32": DType("CUDNN_DATA_FAST_FLOAT_FOR_FP8", 14, 32, 8, 3.4e38),  # for sums of fp8, and not for tensors
 }
-# Those that flags take, and that our references compute in.
+# Those that flags take.
 DTYPES = {name: dtype for name, dtype in ALL_DTYPES.items() if dtype.torch}
 
 _BY_CUDNN_NAME = {dtype.cudnn: name for name, dtype in ALL_DTYPES.items()}

@@ -31,7 +31,7 @@ _TIMED_RUNS = 3
 
 def time_once(gpu: Device, bench: Bench, workspace: Buffer, execute: Callable[[], None]) -> float:
     """The device first gets a fraction of a millisecond of other work, so that the host's time is left out."""
-    if bench.kernels and not bench.kernels.missing:
+    if not bench.kernels.missing:
         # Whatever the scan has to report goes into the guard zone itself.
         scan = Scan(workspace.base, workspace.base, 0, GUARD, workspace.poison, 0)
         for _ in range(_OCCUPYING_SCANS):
@@ -222,7 +222,7 @@ class Job:
         self, gpu: Device, bench: Bench, workspace: Buffer, notes: tuple[str, ...], execute: Callable[[], None]
     ) -> Measured:
         result: Measured = {"outcome": "ran", "status": SUCCESS, "unchecked": bench.unchecked}
-        if bench.kernels and bench.kernels.missing:
+        if bench.kernels.missing:
             result["lacks_kernels"] = True
         bench.arm(workspace)
         if self._stopwatch:

@@ -217,7 +217,7 @@ class Sketch(Subject):
 
 
 @dataclass(frozen=True)
-class Unverifiable(Sketch):
+class BeyondFlags(Sketch):
     """An attention with more in it than flags describe, such as fp8, pages or alibi."""
 
     form: Graph | None = None  # its graph, without what only an execution gives

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 
+from cudnndiag.core.dtypes import LOWEST_F32
 from cudnndiag.graph.builder import GraphBuilder
 from cudnndiag.graph.graph import GraphWithRoles, swapped
 from cudnndiag.ops.attention.attention import Attention
@@ -13,7 +14,6 @@ _FIRST_WITH_ONE_NODE = 91301
 _FIRST_WITH_PADDING_IN_ONE_NODE = 91500
 _LAST_WITH_RAGGED_TILE_FAULT = 91500
 _TILE = 128
-LOWEST_F32 = -3.4028234663852886e38
 
 
 def graph_of(attention: Attention, version: int, dump_mask: bool = False) -> GraphWithRoles:

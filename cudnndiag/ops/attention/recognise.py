@@ -1,20 +1,21 @@
 """From a logged graph to the attention that it is.
 
 Each attention that it might be is built with our own builder, and is compared with it. So a graph with anything more
-in it is never taken for one that our reference can judge.
+in it is never taken for one that the fast reference can judge.
 """
 
 import math
 from collections.abc import Iterable, Iterator
 from itertools import product
 
+from cudnndiag.core.dtypes import LOWEST_F32
 from cudnndiag.core.tensor import Shape
 from cudnndiag.graph.builder import GraphBuilder
 from cudnndiag.graph.graph import NOT_REORDERED, Graph, GraphTensor, GraphWithRoles, Node
 from cudnndiag.logs.observed import Described
 from cudnndiag.ops.attention.anatomy import SINGLE_NODES, Anatomy, anatomy_of, makers
-from cudnndiag.ops.attention.attention import MASKS, TYPES, Attention, Unverifiable, dense_strides
-from cudnndiag.ops.attention.graphs import LOWEST_F32, graph_of
+from cudnndiag.ops.attention.attention import MASKS, TYPES, Attention, BeyondFlags, dense_strides
+from cudnndiag.ops.attention.graphs import graph_of
 
 MOST_LENGTHS = 1 << 17  # a description lists one for each item of a padded batch
 _NEWEST, _BEFORE_ONE_NODE = 999_999, 91_000
@@ -34,7 +35,7 @@ def recognise(graph: Graph) -> Described | None:
     for guess in _guesses(anatomy, graph):
         if described := _exactly(guess, anatomy, graph):
             return described
-    return Described(_unverifiable(anatomy, graph), as_logged=graph)
+    return Described(_beyond_flags(anatomy, graph), as_logged=graph)
 
 
 def layout_of(shape: Shape, strides: Shape) -> str:
@@ -49,10 +50,10 @@ def plain_scale(scale: float, head_dim: int) -> float | None:
     return None if math.isclose(scale, head_dim**-0.5, rel_tol=1e-6) else float(f"{scale:.7g}")
 
 
-def _unverifiable(anatomy: Anatomy, graph: Graph) -> Unverifiable:
+def _beyond_flags(anatomy: Anatomy, graph: Graph) -> BeyondFlags:
     paged = any(node.port(f"pageTable{name}") is not None for node in graph.nodes for name in "KV")
     k, v = (None if paged else anatomy.shape(role) for role in "kv")
-    return Unverifiable(anatomy.shape("q"), k, v, anatomy.pass_, anatomy.parts["q"].dtype, graph.identity())
+    return BeyondFlags(anatomy.shape("q"), k, v, anatomy.pass_, anatomy.parts["q"].dtype, graph.identity())
 
 
 def _guesses(anatomy: Anatomy, graph: Graph) -> Iterator[Attention]:
@@ -183,7 +184,7 @@ def _values(pairs: Pairs) -> dict[int, float] | None:
     for own, other in pairs:
         if own.value is not None:
             hides = own.value <= _AS_GOOD_AS_INFINITY
-            usual = LOWEST_F32 if hides else own.value  # it hides a key in every version of cuDNN
+            usual = LOWEST_F32 if hides else own.value
             value = values.setdefault(other.uid, usual if other.value is None else other.value)
             exact = own.dtype == "i32" or abs(own.value) > 1e3
             alike = math.isclose(value, own.value, rel_tol=1e-9 if exact else 1e-5)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from cudnndiag.core.words import commas, listing
-from cudnndiag.ops.attention.attention import PASS_NAMES, Attention, Sketch, Unverifiable
+from cudnndiag.ops.attention.attention import PASS_NAMES, Attention, BeyondFlags, Sketch
 from cudnndiag.ops.interface import Wording
 
 _OF_WHOLE_ONES = (
@@ -34,7 +34,7 @@ class AttentionWording(Wording[Attention | Sketch]):
                 f"dropout {attention.dropout:.3g}": attention.dropout,
             }
             words += [word for word, applies in settings.items() if applies]
-        elif isinstance(attention, Unverifiable):
+        elif isinstance(attention, BeyondFlags):
             words.append("(with more than flags describe)")
         return "  ".join(words)
 

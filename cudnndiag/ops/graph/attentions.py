@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
+from cudnndiag.core.dtypes import LOWEST_F32
 from cudnndiag.core.tensor import Shape
 from cudnndiag.graph.builder import GraphBuilder
 from cudnndiag.graph.graph import Graph, GraphWithRoles, Node, swapped
 from cudnndiag.ops.graph.steering import OFFSET, SEED
 
-_LOWEST_F32 = -3.4028234663852886e38
 _SCALAR = (1, 1, 1, 1)
 
 
@@ -122,7 +122,7 @@ class _Forward:
         builder = self.builder
 
         def only(visible: int) -> int:
-            return builder.pointwise("BINARY_SELECT", scores, builder.scalar(_LOWEST_F32), where=visible)
+            return builder.pointwise("BINARY_SELECT", scores, builder.scalar(LOWEST_F32), where=visible)
 
         if self._attention.padded:
             indices = [builder.pointwise("GEN_INDEX", scores, dtype="i32", axis=axis) for axis in (2, 3)]

@@ -5,16 +5,14 @@ from collections.abc import Iterator
 from itertools import cycle
 from typing import NamedTuple
 
-from cudnndiag.core.dtypes import ALL_DTYPES, bits_of
+from cudnndiag.core.dtypes import ALL_DTYPES, LOWEST_F32, bits_of
 from cudnndiag.core.words import listing, plural
 from cudnndiag.graph.dataflow import written_by
 from cudnndiag.graph.graph import Graph, GraphTensor, Node
 from cudnndiag.ops.graph.steering import OFFSET, SEED, lengths_in
 from cudnndiag.ops.graph.wiring import Wiring
 
-LEVELS = 256  # so that every value is exact in bf16 and in TF32
 EPSILON = 2.0**-10
-_LOWEST_F32 = -3.4028234663852886e38  # it hides a key in every version of cuDNN
 _BY_PORT = {
     "epsilonDesc": EPSILON, "epsilonValTensor": EPSILON, "expavgfactorDesc": 0.25, "expAverageFactorValTensor": 0.25,
     "accumCntValTensor": 16, "seedTensor": SEED, "offset": OFFSET,
@@ -26,7 +24,7 @@ _INTO_VIRTUAL_FP8, _INTO_STORED_FP8 = 128.0, 32.0
 
 
 class Spread(NamedTuple):
-    """Random values, from the middles of `LEVELS` equal parts of this range."""
+    """Random values, from the middles of 256 equal parts of this range. The usual ones are exact in bf16 and TF32."""
 
     low: float = -2.0
     high: float = 2.0
@@ -72,7 +70,7 @@ def _assumed(wiring: Wiring, node: Node, port: str) -> float:
     if port in _BY_PORT or not (before and wiring.scores and scores):
         return _BY_PORT.get(port, 1)
     if node.name == "binary select":
-        return _LOWEST_F32
+        return LOWEST_F32
     if node.name == "mul" and before == wiring.scores:
         return 1 / math.sqrt(max(_terms(graph, before), 1))
     if node.name == "mul":

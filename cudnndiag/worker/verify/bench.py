@@ -13,7 +13,7 @@ from cudnndiag.core.results.evidence import Check, Example, Stray
 from cudnndiag.core.tensor import Shape
 from cudnndiag.graph.graph import GraphTensor
 from cudnndiag.graph.storage import stored_bytes
-from cudnndiag.worker.device import Device, Kernels
+from cudnndiag.worker.device import Device
 from cudnndiag.worker.verify.arguments import AXES, ITEM, LAST, Action, Comparison, Scan, StrayPlace, Strays, Tally
 
 GUARD = 1 << 16  # a multiple of every alignment that an allocator gives
@@ -74,47 +74,13 @@ class TensorMemory:
         self._gpu.write(self.buffers[name].address, b"".join(encoded(number, dtype) for number in numbers))
 
 
-class Bench:
-    """`prepare` comes once, then `arm` before each execution. Without a reference, the tensors hold zeros."""
-
-    unchecked: str | None  # why the result cannot be compared
-    kernels: Kernels | None = None
-
-    def __init__(self, memory: TensorMemory) -> None:
-        self.memory, self.pointers, self.buffers = memory, memory.pointers, memory.buffers
-
-    @property
-    def reference_is_kept(self) -> bool:
-        """Whether checking again costs next to nothing."""
-        return False
-
-    def given_numbers(self, name: str) -> Sequence[int] | None:
-        """The contents of a tensor that steers the execution, such as lengths."""
-        return None
-
-    def prepare(self) -> None:
-        for name, buffer in self.buffers.items():
-            buffer.spoil()
-            if self.unchecked:
-                buffer.clear()
-            if numbers := self.given_numbers(name):
-                self.memory.write(name, numbers)
-
-    def arm(self, workspace: Buffer) -> None:
-        workspace.spoil()
-
-    def inspect(self, workspace: Buffer, notes: Collection[str]) -> tuple[Check, int]:
-        """What the execution left behind, and a checksum of the results. Not called where it is `unchecked`."""
-        raise NotImplementedError
-
-
-class ReferenceBench(Bench, ABC):
+class Bench(ABC):
     """Compares each element of each result with a reference value and its bound, and looks for stray writes.
 
     An operation gives the inputs and the reference, as kernels that call `put_input` and `judge` of `common.cuh`.
+    `prepare` comes once, then `arm` before each execution. Where it is `unchecked`, the tensors hold zeros.
     """
 
-    kernels: Kernels
     inputs: Sequence[str]  # those that `fill` writes
     results: Sequence[str]
     scratch: Sequence[str] = ()  # written by cuDNN, and not compared
@@ -124,11 +90,15 @@ class ReferenceBench(Bench, ABC):
     def __init__(
         self, gpu: Device, cleanup: ExitStack, memory: TensorMemory, source: Path, unverifiable: str | None
     ) -> None:
-        super().__init__(memory)
-        self._gpu = gpu
+        self._gpu, self.memory, self.pointers, self.buffers = gpu, memory, memory.pointers, memory.buffers
         self.kernels = gpu.kernels(source)
-        self.unchecked = self.kernels.missing or unverifiable
+        self.unchecked = self.kernels.missing or unverifiable  # why the result cannot be compared
         self._answer = Buffer(gpu, cleanup, max(ctypes.sizeof(Tally), ctypes.sizeof(Strays))).address
+
+    @property
+    @abstractmethod
+    def reference_is_kept(self) -> bool:
+        """Whether checking again costs next to nothing."""
 
     @abstractmethod
     def fill(self, name: str, scan: Scan) -> None:
@@ -146,6 +116,10 @@ class ReferenceBench(Bench, ABC):
     def summary(self, tallies: Mapping[str, Tally]) -> Check:
         """`check_of` the tallies, with the fields that are the operation's own."""
 
+    def given_numbers(self, name: str) -> Sequence[int] | None:
+        """The contents of a tensor that steers the execution, such as lengths."""
+        return None
+
     def tally_of(self, name: str, notes: Collection[str]) -> Tally:
         """For an engine with these numerical notes."""
         return self.compare(name)
@@ -155,18 +129,24 @@ class ReferenceBench(Bench, ABC):
         return tuple(indices[: len(self.memory.tensors[name].shape)])
 
     def prepare(self) -> None:
-        super().prepare()
+        for name, buffer in self.buffers.items():
+            buffer.spoil()
+            if self.unchecked:
+                buffer.clear()
+            if numbers := self.given_numbers(name):
+                self.memory.write(name, numbers)
         if not self.unchecked:
             for name in self.inputs:
                 self.fill(name, Scan())
 
     def arm(self, workspace: Buffer) -> None:
-        super().arm(workspace)
+        workspace.spoil()
         if not self.unchecked:
             for name in (*self.results, *self.scratch):
                 self.buffers[name].spoil()
 
     def inspect(self, workspace: Buffer, notes: Collection[str]) -> tuple[Check, int]:
+        """What the execution left behind, and a checksum of the results. Not called where it is `unchecked`."""
         tallies = {name: self.tally_of(name, notes) for name in self.results}
         check = self.summary(tallies)
         if damaged := next((name for name, tally in tallies.items() if tally.bad), None):

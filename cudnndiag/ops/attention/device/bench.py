@@ -15,7 +15,7 @@ from cudnndiag.ops.attention import inputs
 from cudnndiag.ops.attention.attention import MASKS, Attention
 from cudnndiag.worker.device import Device
 from cudnndiag.worker.verify.arguments import ITEM, Action, Comparison, Scan, Tally, TensorArgument, fields
-from cudnndiag.worker.verify.bench import Buffer, ReferenceBench, TensorMemory, check_of
+from cudnndiag.worker.verify.bench import Bench, Buffer, TensorMemory, check_of
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 _INPUTS = ("q", "k", "v", "do", "bias")
@@ -40,7 +40,7 @@ class _AttentionArgument(ctypes.Structure):
     )
 
 
-class AttentionBench(ReferenceBench):
+class AttentionBench(Bench):
     def __init__(
         self,
         gpu: Device,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cudnndiag.core.faults.conditions import Traits
 from cudnndiag.graph.graph import Graph, GraphTensor, Node, Setting
 from cudnndiag.ops.attention.anatomy import SINGLE_NODES, Anatomy, anatomy_of, makers
-from cudnndiag.ops.attention.attention import Attention, Sketch, Unverifiable
+from cudnndiag.ops.attention.attention import Attention, BeyondFlags, Sketch
 
 _BLOCK = 128  # of keys
 _PRECISIONS = {"f16": "16-bit", "bf16": "16-bit", "e4m3": "fp8", "e5m2": "fp8"}
@@ -46,7 +46,7 @@ class _Traits(NamedTuple):
 
 
 def traits_of(subject: Attention | Sketch) -> Traits:
-    graph = subject.form if isinstance(subject, Unverifiable) else None
+    graph = subject.form if isinstance(subject, BeyondFlags) else None
     if isinstance(subject, Attention):
         traits = _of_flags(subject)
     elif graph and (anatomy := anatomy_of(graph)):

@@ -16,7 +16,7 @@ from cudnndiag.ops.conv.conv import PASSES, RESULTS, Conv
 from cudnndiag.ops.conv.graphs import stored_tensors
 from cudnndiag.worker.device import Device
 from cudnndiag.worker.verify.arguments import AXES, Action, Comparison, Scan, Tally, TensorArgument, fields
-from cudnndiag.worker.verify.bench import Buffer, ReferenceBench, TensorMemory, check_of
+from cudnndiag.worker.verify.bench import Bench, Buffer, TensorMemory, check_of
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 MOST_SUMS = 1 << 24  # the reference exists one chunk of at most this many int32 at a time
@@ -45,7 +45,7 @@ class _Chunk(ctypes.Structure):
     _fields_ = (("sums", c_uint64), *fields(c_int64, "first", "count", "lanes", "slices"))
 
 
-class ConvBench(ReferenceBench):
+class ConvBench(Bench):
     result_noun = "the result"
     watches_gaps = True
 

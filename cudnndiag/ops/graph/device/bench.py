@@ -19,7 +19,7 @@ from cudnndiag.ops.graph.steering import steering
 from cudnndiag.ops.graph.wiring import Wiring
 from cudnndiag.worker.device import Device, OutOfMemoryError
 from cudnndiag.worker.verify.arguments import Action, Comparison, Scan, Tally, TensorArgument, fields
-from cudnndiag.worker.verify.bench import Buffer, ReferenceBench, TensorMemory, check_of
+from cudnndiag.worker.verify.bench import Bench, Buffer, TensorMemory, check_of
 
 # What an engine with such a note may lose in a product, as a share of the terms' size.
 _SLACK = {"WINOGRAD": 2.0**-5, "FFT": 2.0**-8, "REDUCED_PRECISION_REDUCTION": 2.0**-7}
@@ -31,7 +31,7 @@ class _Filling(ctypes.Structure):  # as kernels.cu lays it out
     _fields_ = (("tensor", TensorArgument), *fields(c_double, "low", "high"))
 
 
-class GraphBench(ReferenceBench):
+class GraphBench(Bench):
     """Without a reference all is zeros, but for the tensors that steer memory accesses."""
 
     def __init__(

@@ -250,15 +250,16 @@ static __device__ Cell applied(int mode, Cell x, Cell b, Cell t, const double *p
     if (mode == MOD || mode == RELU_BWD || mode == ELU_BWD) x.bound += 1e-6 * fabs(x.value) + 1e-30;
     double value = value_of(mode, x.value, b.value, 0, p), bound = 0;
     if (!is_finite(value)) return {value, 0};
-    if (mode == CMP_EQ || mode == CMP_NEQ) return {value, x.bound + b.bound && distance(x.value, b.value) <= x.bound + b.bound ? 1.0 : 0.0};
-    if (mode >= LOGICAL_AND && mode <= LOGICAL_NOT) return {value, x.bound + b.bound ? 1.0 : 0.0};
+    double doubt = x.bound + b.bound;
+    if (mode == CMP_EQ || mode == CMP_NEQ) return {value, doubt && distance(x.value, b.value) <= doubt ? 1.0 : 0.0};
+    if (mode >= LOGICAL_AND && mode <= LOGICAL_NOT) return {value, doubt ? 1.0 : 0.0};
     if ((mode == DIV && b.bound >= fabs(b.value)) || (mode == RECIPROCAL && x.bound >= fabs(x.value))) return {UNDEFINED, 0};
     // The function is tried at the corners of what its operands may be.
 #pragma unroll 1
-    for (int corner = 0; corner < 4 && x.bound + b.bound > 0; corner++) {
+    for (int corner = 0; corner < 4 && doubt; corner++) {
         if ((corner & 1 && !x.bound) || (corner & 2 && !b.bound)) continue;
-        double moved = value_of(mode, x.value + (corner & 1 ? x.bound : -x.bound), b.value + (corner & 2 ? b.bound : -b.bound), 0, p);
-        bound = fmax(bound, distance(moved, value));
+        double moved_x = x.value + (corner & 1 ? x.bound : -x.bound), moved_b = b.value + (corner & 2 ? b.bound : -b.bound);
+        bound = fmax(bound, distance(value_of(mode, moved_x, moved_b, 0, p), value));
     }
     return {value, bound + approximation(mode, x.value, b.value, value)};
 }
@@ -296,8 +297,10 @@ extern "C" __global__ void reduce(Work w) {
             Cell next = *term;
             if (w.mode == ADD) total = {total.value + next.value, total.bound + next.bound};
             else if (w.mode == MUL) total = rounded(applied(MUL, total, next, {0, 0}, w.parameters), w.rounding);
-            else if (next.value != next.value) total = next;
-            else total = {(w.mode == MAX ? next.value > total.value : next.value < total.value) ? next.value : total.value, fmax(total.bound, next.bound)};
+            else {
+                bool leads = next.value != next.value || (w.mode == MAX ? next.value > total.value : next.value < total.value);
+                total = {leads ? next.value : total.value, fmax(total.bound, next.bound)};
+            }
             sizes += fabs(next.value), squares += next.bound * next.bound;
         }
         // A kernel may add up far more terms in a row than one step does here.
@@ -345,7 +348,8 @@ extern "C" __global__ void product(Work w) {
         Sum sums[TILE][TILE] = {};
         for (int k = 0; k < terms; k++) {
 #pragma unroll
-            for (int t = 0; t < TILE * TILE; t++) add_product(sums[t / TILE][t % TILE], a[t / TILE][k], b[t % TILE][k * b_row], w.drift);
+            for (int t = 0; t < TILE * TILE; t++)
+                add_product(sums[t / TILE][t % TILE], a[t / TILE][k], b[t % TILE][k * b_row], w.drift);
         }
 #pragma unroll
         for (int t = 0; t < TILE * TILE; t++) {

@@ -1,6 +1,6 @@
 """Times training steps in bf16: `training_steps.py ResNet-50|Llama [a module of cures]`.
 
-Once it has settled, it answers each line of its input with the mean time of 30 steps in milliseconds. So several can
+Once it has settled, it answers each line of its input with the mean time of 20 steps in milliseconds. So several can
 take turns on one GPU.
 """
 
@@ -46,4 +46,4 @@ model, loss_of_a_batch = {"ResNet-50": resnet, "Llama": llama}[sys.argv[1]]()
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 print(mean_time(30), flush=True)
 for _ in sys.stdin:
-    print(mean_time(30), flush=True)
+    print(mean_time(20), flush=True)

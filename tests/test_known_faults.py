@@ -1,7 +1,10 @@
 """Each row of the tables of known faults: who meets it, who does not, and what a report then says."""
 
+import re
+
 import pytest
 
+from benchmarks.graph_truth import rows_in
 from cudnndiag import Settings, diagnose, diagnose_log
 from cudnndiag.commands.doctor import examine_installation
 from cudnndiag.core.faults.known_fault import Effect, KnownFault, all_faults
@@ -9,10 +12,13 @@ from cudnndiag.core.results.evidence import Attempt, Case, Environment
 from cudnndiag.graph.graph import GraphTensor, Node
 from cudnndiag.ops.attention.graphs import graph_of
 from cudnndiag.ops.attention.recognise import recognise
+from cudnndiag.ops.graph.attentions import DrawnAttention
+from cudnndiag.ops.graph.attentions import graph_of as drawn
+from cudnndiag.ops.logged_graphs import described
 from cudnndiag.rules.attempts.diagnose import diagnose as findings_for
 from cudnndiag.rules.attempts.known_faults import faults_of_version, matches, suspects
 from cudnndiag.rules.installations import surroundings
-from tests.support import conv_of, convs_of
+from tests.support import DATA, conv_of, convs_of
 from tests.support.graphs import graphs_in, log_text
 from tests.support.scripted import FACTS, ran, script_worker
 
@@ -75,9 +81,20 @@ def built(name):
     return graphs_in(log_text(f"built-{name}"))[0]
 
 
+def recorded(pattern):
+    graph = next(row["graph"] for row in RECORDED if re.search(pattern, row["name"]))
+    return described(graph).subject
+
+
+def decoding(kv_heads=1, **features):
+    return recognise(drawn(DrawnAttention(2, 4, kv_heads, 1, 128, 64, padded=True, **features)).graph).subject
+
+
+RECORDED = rows_in(DATA / "graphs/frontend.jsonl.xz")
 FP8, BLOCK_SCALES = changed("q k v", dtype="e4m3"), port("descaleQ", "e8m0")
 DROPOUT = port("dropoutSeed", "i64")
 PLAIN, SMALL = "2,4,128,64", "2,8,6,7"
+WITH_PACKED_STATS = {"ragged": True, "stats": True}
 DECODING, GROUPED = "2,4,1,128 --kv-length 128", "2,32,1,128 --kv-heads 1 --kv-length 128"
 VOLUME, HUGE = "1,16,124,1282,722 --filter 16,16,1,3,3", "32,64,1024,1024 --layout nhwc"
 CUBE, BIASED = "1,8,8,8,8 --filter 8,8,2,2,2", f"{PLAIN} --bias-shape 1,1,128,128"
@@ -152,6 +169,14 @@ LAYERS = [
     ("mxfp8-one-query", 100, None, logged(DECODING, FP8, BLOCK_SCALES), logged(DECODING, FP8)),
     ("mxfp8-not-finite", 100, 10, logged(PLAIN, FP8, BLOCK_SCALES), logged(PLAIN, FP8)),
     ("norm-compiles-slowly", 120, 1, built("layernorm"), built("batchnorm")),
+    ("packed-stats-of-groups-on-hopper", 90, 1, decoding(**WITH_PACKED_STATS), decoding(4, **WITH_PACKED_STATS)),
+    ("paged-sink-of-groups", 90, 1, decoding(page=16, sink=True), decoding(sink=True)),
+    ("fp8-last-queries", 90, 6, recorded("e4m3.*x77/77.*backward"), recorded("e4m3.*x128/128.*backward")),
+    ("fp8-dropout", 90, 2, recorded("e4m3.*dropout"), recorded("bf16.*dropout.*forward")),
+    ("row-maxima-beside-stats", 90, 2, recorded("128/200x64.*sums"), recorded("16/640x128.*sums")),
+    ("relu-settings-after-a-product", 90, 0, recorded("1x1x256x80 leaky"), built("matmul-gelu")),
+    ("reduction-of-nothing", 90, 7, recorded(r"5x1x64.*over \(1"), recorded(r"5x100x64.*over \(1")),
+    ("partly-repeated-operand", 90, 4, recorded("conv fprop.*add_square"), built("conv-elu")),
 ]
 # For each row: the release before it, its first, its last, and the one after. "-" where it has no such end.
 VERSIONS = {name: versions for name, *versions in map(str.split, """
@@ -203,6 +228,14 @@ VERSIONS = {name: versions for name, *versions in map(str.split, """
     mxfp8-one-query               9.23.0 9.23.1 9.28.1 9.29.0
     mxfp8-not-finite              9.22.0 9.23.0 9.23.1 9.23.2
     norm-compiles-slowly          9.8.0  9.9.0  9.18.1 9.19.0
+    packed-stats-of-groups-on-hopper 9.13.1 9.14.0 9.19.0 9.20.0
+    paged-sink-of-groups          9.18.1 9.19.0 9.19.0 9.20.0
+    fp8-last-queries              9.18.1 9.19.0 9.19.0 9.20.0
+    fp8-dropout                   9.18.1 9.19.0 9.19.0 9.20.0
+    row-maxima-beside-stats       9.13.1 9.14.0 9.19.0 9.20.0
+    relu-settings-after-a-product 9.13.1 9.14.0 9.19.0 9.20.0
+    reduction-of-nothing          9.13.1 9.14.0 9.19.0 9.20.0
+    partly-repeated-operand       9.13.1 9.14.0 9.19.0 9.20.0
 """.strip().splitlines())}
 # fmt: on
 

@@ -97,6 +97,37 @@ def test_a_late_nan_gets_its_step_place_and_origin(verified, tmp_path, plant, mo
     assert watched.observed.hooked.blind == {}
 
 
+BRANCHES = """
+    class Spoiling(nn.Module):
+        def forward(self, x):
+            return x / 0 * 0 if step == 63 else x * 1
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.norm, self.side = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), Spoiling()
+        def forward(self, x):
+            y, other = self.norm(self.main(x)), self.side(x)
+            return y.add_(other) if step >= FIRST_IN_PLACE else y + other
+    net.block = Branches()
+"""
+
+
+@pytest.mark.parametrize("first_in_place", [0, 40, 63])
+def test_a_result_that_a_later_module_spoils_in_place_is_not_blamed(verified, first_in_place):
+    """By then the calls come as usual, and their results are measured only at the end of the step."""
+    _, report = verified(NET, BRANCHES.replace("FIRST_IN_PLACE", str(first_in_place)), LOOP.replace("26", "66"))
+    (finding,) = alarms(report)
+    assert (finding.step, finding.where[0].module, len(finding.growth.peaks) > 50) == (63, "block.side", True)
+
+
+def test_a_convolution_that_comes_as_usual_is_still_judged_when_it_overflows(verified, tmp_path):
+    plant = "    data = lambda x: x.fill_(3e38) * net.stem.weight.data.fill_(9).sign().amax() if step == 63 else x"
+    _, report = verified(NET, plant, LOOP.replace("26", "66"))
+    (finding,) = alarms(report)
+    place = ("stem", "train.py", line_of(tmp_path / "train.py", "self.stem("), None)
+    assert (finding.code, finding.step, finding.places) == ("overflow", 63, [place])
+
+
 @pytest.mark.parametrize("loss", ["nn.CTCLoss()", "F.ctc_loss"])
 def test_an_impossible_ctc_target_is_the_fault_of_the_loss(verified, loss):
     _, report = verified(

@@ -16,6 +16,7 @@ from cudnndiag.graph.graph import Graph, GraphTensor
 from cudnndiag.graph.nodes import not_lowerable
 from cudnndiag.ops.causes import misaligned_pointer
 from cudnndiag.ops.graph.reader import Outline, OutlinedTensor, as_misaligned
+from cudnndiag.ops.graph.traits import traits_of
 from cudnndiag.ops.interface import Operation, Predictions, Rules, Wording
 
 Shapes = dict[str, Shape]  # by port
@@ -151,10 +152,7 @@ class GraphRules(Rules[Graph | Outline, Graph]):
         return mismatches(subject) if attempt.call == "cudnnBackendFinalize" else []
 
     def traits(self, subject: Graph | Outline) -> Traits | None:
-        if not isinstance(subject, Graph):
-            return None
-        norms = (node.setting("mode") for node in subject.nodes if node.operation.startswith("NORM_"))
-        return {"norm": next(norms, None)}
+        return traits_of(subject) if isinstance(subject, Graph) else None
 
 
 class GraphPredictions(Predictions[Graph]):

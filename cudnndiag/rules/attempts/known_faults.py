@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from cudnndiag.core.faults.known_fault import Effect, KnownFault, all_faults
 from cudnndiag.core.results.evidence import Attempt, Case, Environment, Suspect
 from cudnndiag.core.results.finding import Finding
+from cudnndiag.core.subjects import Subject
 from cudnndiag.ops.fault_findings import finding_of
 from cudnndiag.ops.registry import operation_of
 
@@ -41,9 +42,13 @@ def _exposed_to(fault: KnownFault, case: Case) -> list[Attempt]:
 
 
 def _met(case: Case, version: str, sm: int | None) -> Iterator[tuple[KnownFault, list[Attempt]]]:
-    subject = case.conv
-    if case.as_logged and case.as_logged.kind == subject.kind:  # it has what no flag gives, such as the bias's type
-        subject = case.as_logged
+    # As it was logged, it has what no flag gives, such as the bias's type or the rest of a fused graph.
+    subjects = {each.kind: each for each in (case.conv, case.as_logged) if each}
+    for subject in subjects.values():
+        yield from _met_by(subject, case, version, sm)
+
+
+def _met_by(subject: Subject, case: Case, version: str, sm: int | None) -> Iterator[tuple[KnownFault, list[Attempt]]]:
     rules = operation_of(subject).rules
     possible = [fault for fault in all_faults() if fault.operation == subject.kind and fault.affects(version, sm)]
     traits = rules.traits(subject) if possible else None

@@ -8,6 +8,7 @@ from cudnndiag.graph.graph import Graph, GraphTensor, Node, Setting
 from cudnndiag.ops.attention.anatomy import SINGLE_NODES, Anatomy, anatomy_of, makers
 from cudnndiag.ops.attention.attention import Attention, BeyondFlags, Sketch
 
+_ROWS_OF_A_TILE = 16
 _BLOCK = 128  # of keys
 _PRECISIONS = {"f16": "16-bit", "bf16": "16-bit", "e4m3": "fp8", "e5m2": "fp8"}
 _OF_A_DIAGONAL = ("cmp ge", "diagonal band mask")  # padding compares with "cmp lt", and a window with "cmp gt"
@@ -43,6 +44,7 @@ class _Traits(NamedTuple):
     packed_queries: bool = False
     packed_keys: bool = False
     packed_stats: bool = False
+    row_maxima: bool = False  # it stores the largest score of each row
 
 
 def traits_of(subject: Attention | Sketch) -> Traits:
@@ -57,6 +59,7 @@ def traits_of(subject: Attention | Sketch) -> Traits:
     return traits._asdict() | {
         "pass": traits.pass_,
         "last_block": None if keys is None else {0: "full", _BLOCK // 2: "half"}.get(keys % _BLOCK, "other"),
+        "queries_left_over": None if traits.queries is None else traits.queries % _ROWS_OF_A_TILE,
         "equal_lengths": None if keys is None else keys == traits.queries,
         "equal_head_sizes": None if traits.head_dim is None else traits.head_dim == traits.value_dim,
     }
@@ -127,6 +130,9 @@ def _of_graph(graph: Graph, anatomy: Anatomy) -> _Traits:
         packed_queries=_is_packed(parts["q"]),
         packed_keys=_is_packed(parts["k"]),
         packed_stats=_is_packed(stats),
+        row_maxima=any(
+            each.on_device for node in graph.nodes if node.name == "reduction max" and (each := graph.at(node, "Y"))
+        ),
     )
 
 

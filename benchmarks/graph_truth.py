@@ -27,7 +27,7 @@ CASES = [(family, number) for family, count in DRAWS.items() for number in range
 
 
 def is_faulty(row):
-    """Rounding takes up to 0.01 of the largest value, and up to 0.15 where there is fp8."""
+    """Rounding takes up to 0.09 of the largest value where terms cancel, and up to 0.14 where there is fp8."""
     most = 0.15 if "e4m3" in row["name"] else 0.1
     return any(error == "nan" or error > most for error in row["errors"].values())
 

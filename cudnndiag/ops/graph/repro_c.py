@@ -13,12 +13,11 @@ _C = Dialect("Array {} = {};", "POINTWISE({name}, {shape}, {value});", "AT({})",
 
 def program(graph: Graph, attempt: Attempt, about: list[str]) -> str:
     parts = parts_of(graph, attempt, _C)
-    switches = {"checked": not parts.unchecked, "unchecked": parts.unchecked, "dropout": parts.masking}
     numbers = (
         f"{{&{name}, {uid}, {len(each.pattern)}, {c_source.literal((each.pattern, *each[1:]))}}},"
         for (name, uid), each in parts.numbers.items()
     )
-    return template_at(data_of("graph") / "repro.c.in", switches).substitute(
+    return template_at(data_of("graph") / "repro.c.in", parts.switches).substitute(
         about=c_source.comment([*about, *parts.notes]),
         exit_codes=OF_CHECKED_VALUES,
         harness=c_source.harness(),

@@ -49,6 +49,11 @@ class Parts(NamedTuple):
     unchecked: str | None
     notes: list[str]
 
+    @property
+    def switches(self) -> dict[str, object]:
+        """Which sections of a template apply."""
+        return {"checked": not self.unchecked, "unchecked": self.unchecked, "dropout": self.masking}
+
 
 @cache
 def helpers() -> list[tuple[str, str]]:

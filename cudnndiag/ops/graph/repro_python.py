@@ -13,8 +13,7 @@ _PYTHON = Dialect("{} = {}", "{name} = spread({shape}, {value})", "{}", "({})", 
 
 def program(graph: Graph, attempt: Attempt, about: list[str]) -> str:
     parts = parts_of(graph, attempt, _PYTHON)
-    switches = {"checked": not parts.unchecked, "unchecked": parts.unchecked, "dropout": parts.masking}
-    code = template_at(data_of("graph") / "script.py.in", switches).substitute(
+    code = template_at(data_of("graph") / "script.py.in", parts.switches).substitute(
         graph_api=python_source.graph_api(),
         graph=python_source.graph_definition("graph", parts.graph, attempt.outcome == "refused"),
         masking=parts.masking and python_source.graph_definition("masking", parts.masking),

@@ -632,7 +632,8 @@ def test_julias_sizes_are_taken_as_it_prints_them():
 def test_every_cure_that_a_table_names_has_its_words():
     dialects = table("dialects")
     worded = {name for each in dialects["dialects"].values() for name in each.get("cures", ())} | set(dialects["cures"])
-    named = {name for each in table("messages").values() for name in each.get("cures", ())}
+    rows = [*table("messages").values(), *table("complaints").values()]
+    named = {name for each in rows for name in each.get("cures", ())}
     named |= {row["cure"] for row in table("suspects")["suspect"]}
     problems = {problem for row in table("suspects")["suspect"] for problem in row.get("problems", ())}
     named -= {f"suspects of {problem}" for problem in problems}
@@ -653,7 +654,7 @@ def test_every_cure_that_a_table_names_has_its_words():
 
 
 def test_every_hint_that_a_table_names_is_defined():
-    rows = [*table("messages").values(), *table("suspects")["suspect"]]
+    rows = [*table("messages").values(), *table("complaints").values(), *table("suspects")["suspect"]]
     named = {hint for row in rows for hint in (*row.get("hints", ()), *row.get("unless", ()), row.get("or_hint"))}
     assert named - table("dialects")["hints"].keys() == {None}
 

@@ -324,36 +324,14 @@ def test_a_version_that_neither_file_has_is_not_believed():
         ("If you see a cuDNN internal error, lower the batch size.", "undetermined"),
         ("-- Found cuDNN: v?  (include: /i)\n[100%] Built target app", "ok"),
         ("Error: cuDNN internal error", "failed"),
-        ("The gradients are wrong.", "undetermined"),
-        ("Wrong result at index 0", "undetermined"),
-        ("output is wrong: all zero", "undetermined"),
         ("I get a core dump with cudnn on my GPU.", "undetermined"),
         ("I get corrupted output from conv2d on my GPU.", "undetermined"),
         ("My program closes after the first layer.", "undetermined"),
-        ("There were 3 incorrect outputs.", "undetermined"),
-        ("Conv2d produces incorrect output on H100", "undetermined"),
-        ("Found 512 wrong values", "undetermined"),
-        ("- The final convolution layer output is incorrect", "undetermined"),
-        ("There were 0 incorrect outputs.", "ok"),
-        ("None of the results are wrong", "ok"),
-        ("Wrong results for 0 of 100 tests", "ok"),
-        ("Note: reduced precision may give incorrect results.", "ok"),
         ("I use the corrupted labels dataset here.", "ok"),
-        ("Checking if results are wrong...", "ok"),
-        ("Incorrect results: False", "ok"),
-        ("Number of wrong answers: 12 of 10000", "ok"),
-        ("There were no wrong results.", "ok"),
     ],
 )
 def test_only_a_line_that_shows_a_failure_spoils_a_healthy_log(line, verdict):
     assert diagnose_log(text=execution().replace("v90100", "v0000") + f"\n{line}\n").verdict == verdict
-
-
-def test_a_line_of_wrong_values_is_found_in_long_output():
-    steps = "".join(f"step {step} loss 0.5\n" for step in range(30_000))
-    log = execution().replace("v90100", "v0000") + "\n" + steps
-    verdicts = [diagnose_log(text=f"{log}Found {count} wrong values\n{steps}").verdict for count in (0, 7)]
-    assert verdicts == ["ok", "undetermined"]
 
 
 def test_a_warning_of_another_framework_does_not_replace_pytorchs_cudnn():
@@ -376,3 +354,35 @@ def test_a_command_in_the_reporters_line_is_not_shown_as_one_to_run():
     report = diagnose_log(text="cudnn_helper error: `rm -rf build`\n")
     assert "  cudnn_helper error: `rm -rf build`\n" in report.render()
     assert "```sh\nrm -rf build" not in report.render("markdown")
+
+
+@pytest.mark.parametrize(
+    ("paste", "cure"),
+    [
+        ("Calling F.grid_sample ends in CUDNN_STATUS_NOT_SUPPORTED\n", "at most 65,535"),
+        ("My CTC loss ends in CUDNN_STATUS_BAD_PARAM\n", "more than 255 labels"),
+        ("[TRT] instanceNormalizationPlugin.cu (9) - Cudnn Error: CUDNN_STATUS_BAD_PARAM\n", "NATIVE_INSTANCENORM"),
+        ("import flask\n[TensorRT] Cudnn Error in execute: 7 (CUDNN_STATUS_MAPPING_ERROR)\n", "context.push()"),
+        ("CUDNN_HALF=1\nCUDA Error: an illegal memory access was encountered\n", "CUDNN_HALF=0"),
+        (
+            "Made with PyInstaller\nCould not locate cudnn_ops64_9.dll. Please make sure it is in your library path!",
+            "bundle all",
+        ),
+        ("I get NaN from JAX's cuDNN attention in bf16, with bias=b in float32\n", "cast the bias"),
+        ("I get NaN from JAX's cuDNN attention in bf16\n", 'implementation="xla"'),
+    ],
+)
+def test_what_a_report_names_brings_the_cure_for_that(paste, cure):
+    assert cure in " ".join(as_text.render(diagnose_log(text=paste)).split())
+
+
+@pytest.mark.parametrize(
+    "paste",
+    [
+        "My convolution and my LSTM end in CUDNN_STATUS_NOT_SUPPORTED\n",
+        "My batch norm or my LSTM ends in CUDNN_STATUS_NOT_SUPPORTED\n",
+        'My LSTM ends in CUDNN_STATUS_NOT_SUPPORTED\n  File "a.py", line 3, in forward\n',
+    ],
+)
+def test_a_sentence_that_leaves_the_operation_in_doubt_names_none(paste):
+    assert diagnose_log(text=paste).findings[0].message.startswith("a call to cuDNN failed")

@@ -88,6 +88,8 @@ TOLD = {
     "The outputs of CUDAExecutionProvider differ between GPUs": "NVIDIA_TF32_OVERRIDE=0",
     "Inconsistent gradients with cuDNN\n\nI left the other, as it is not reproducible.": "a newer cuDNN",
     "Conv2d gives wrong results on CUDA\nWith PyTorch on my MacBook it is right.": "allow_tf32",
+    "cc1plus: /opt/cuda/lib64/libcudnn.so.8/include: Not a directory": "set CUDNN_PATH",
+    "I installed cuDNN, and now I get CUBLAS_STATUS_NOT_INITIALIZED": "install the CUDA that",
     "fused_attn_fp8.cu:9: cuDNN Error": "NVTE_FUSED_ATTN=0",
 }
 
@@ -106,8 +108,8 @@ def test_peoples_words_get_a_cure_to_try_and_prove_nothing(paste, cure):
 
 
 def test_every_row_of_peoples_words_has_an_example():
-    stated = {each.name for paste in TOLD for each in read_text(paste, readers()).statements}
-    assert stated == {name for name, entry in table("messages").items() if "told" in entry}
+    stated = (read_text(paste, readers()).complaint for paste in TOLD)
+    assert {each.name for each in stated if each} == table("complaints").keys()
 
 
 @pytest.mark.parametrize(

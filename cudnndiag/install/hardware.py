@@ -19,6 +19,7 @@ OLDEST_SM_SINCE = 75
 _BLACKWELL, _FIRST_FOR_BLACKWELL = 100, (9, 7)  # github.com/NVIDIA/TransformerEngine/pull/2584
 # That can compile for the GPUs from each architecture on. Turing's is from its compatibility guide.
 _FIRST_CUDA = {75: (10, 0), 80: (11, 0), 90: (11, 8), 100: (12, 8), 110: (13, 0), 120: (12, 8), 130: ()}
+LAST_CUDA = {7: 10, 8: 12}  # by the major version of cuDNN
 
 # Cards that cannot be a target, by the table in Ollama's docs/gpu.md.
 _OLD_CARDS = {

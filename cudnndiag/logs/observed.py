@@ -19,7 +19,7 @@ _MOST_GAPS = 20
 _MOST_PLACES = 64  # of one failure or message
 
 
-AlarmKind = Literal["death", "gpu-fault", "exception", "error-line", "cudnn", "talk", "told-failure"]
+AlarmKind = Literal["death", "gpu-fault", "exception", "error-line", "cudnn", "talk", "told-failure", "failed-check"]
 
 
 class Alarm(NamedTuple):
@@ -33,7 +33,7 @@ class Alarm(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """A message of data/messages.toml, with the values that the text gives."""
+    """A row of data/messages.toml or data/complaints.toml, with the values that the text gives."""
 
     name: str
     values: tuple[tuple[str, str], ...] = ()
@@ -171,6 +171,7 @@ class Observed:
     device: int | None = None  # the first GPU that a record names
     null_gpu: bool = False
     has_arguments: bool = False
+    complaint: Statement | None = None
     has_traceback: bool = False  # of Python
     has_uncaught_exception: bool = False
     nan_loss: str | None = None  # the first line that shows a loss that is not finite
@@ -186,7 +187,7 @@ class Observed:
         alarmed = self.alarms.keys() & {"cudnn", "gpu-fault", "talk"} or (
             self.setup.calls and ("told-failure" in self.alarms or "wrong_values" in self.setup.hints)
         )
-        return bool(read or stated or self.cuda_errors or self.kernel_fault or alarmed)
+        return bool(read or stated or self.complaint or self.cuda_errors or self.kernel_fault or alarmed)
 
     @property
     def states_an_error(self) -> bool:

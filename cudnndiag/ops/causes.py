@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from cudnndiag.core.cudnn.status import PREFIX, RENAMED, is_allocation_failure
 from cudnndiag.core.resources import table
@@ -90,7 +91,10 @@ def usual_causes(status: str | None, call: str | None = None, sizes_checked: boo
 
 
 def finding_of(statement: Statement, count: int = 1) -> Finding:
-    entry, values = table("messages")[statement.name], dict(statement.values)
+    return finding_from(table("messages")[statement.name], dict(statement.values), count)
+
+
+def finding_from(entry: dict[str, Any], values: dict[str, str], count: int = 1) -> Finding:
     finding = Finding(entry["code"], entry["message"].format(**values), severity=entry.get("severity", "error"))
     for detail in entry.get("details", ()):
         with suppress(KeyError):

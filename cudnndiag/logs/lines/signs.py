@@ -28,7 +28,11 @@ _OF_FAILURE = (
     "xid (", "nvrm: ", "off the bus", "===== invalid", "===== unin", "===== program", "===== race", "===== out-of",
     "===== misal", "hazard", "sanitizer", "corrupt", "free(): ", "alloc(): ", "chunk(): ", "consolidate(): ",
     " detected ***", "tcache", "invalid pointer", "===== host api", ".#ind", ".#inf", ".#qnan", " inf ",
-    "wrong", "incorrect",
+)  # fmt: skip
+# Likewise for `pastes/failed_checks.py`, beside "fail" and NaN.
+_OF_A_CHECK = (
+    "wrong", "incorrect", "garbage", "all zero", "mismatch", "t match", "differ from", "differs from", "not close",
+    "allclose", "too large", "tolerance",
 )  # fmt: skip
 _NAN = re.compile(r"(?<![a-z])nan(?![a-z])")
 _INFINITE = re.compile(r"inf(?:init[ye])?(?![a-z])")
@@ -37,7 +41,7 @@ _OF_FRAMES = ('file "', "local_rank: ", "device: ")
 _FAILS = r"(?:fail|error(?![ :=]{1,3}\d{0,9}\.))"  # and not a measured error, such as 0.03
 # Beside these, a number may be a status, a size, or the rank that failed.
 _WITH_NUMBERS = re.compile(
-    r"exit|status|wrong|incorrect|summary: |nan iter|norm\W{1,9}nan|[a-z]error|exception"
+    r"exit|status|wrong|incorrect|mismatche|failed(?:[,:=]| in )|summary: |nan iter|norm\W{1,9}nan|[a-z]error|exception"
     r"|traceback|file \"|local_rank: |descriptor|dima|convdims"
     r"|custom-call|\"context\"|out of memory|weight of size|torch\.nn|cuda error|libcudnn|[iwe]! "
     rf"|cudnn.{{0,200}}{_FAILS}|{_FAILS}.{{0,200}}cudnn"
@@ -59,6 +63,11 @@ def has_telling_sign(text: str) -> bool:
     return _tells(text, _PHRASES + _OF_FRAMES)
 
 
+def has_sign_of_a_check(text: str) -> bool:
+    lowered = text.lower()
+    return _holds(lowered, (*_OF_A_CHECK, "fail")) or has_nan(lowered)
+
+
 def has_nan(lowered: str) -> bool:
     return "nan" in lowered and bool(_NAN.search(lowered))
 
@@ -70,7 +79,7 @@ def numbers_matter(line: str) -> bool:
 
 def _tells(text: str, more: tuple[str, ...]) -> bool:
     lowered = text.lower()
-    if _holds(lowered, more + _OF_CUDNN + _OF_FAILURE) or has_nan(lowered):
+    if _holds(lowered, more + _OF_CUDNN + _OF_FAILURE + _OF_A_CHECK) or has_nan(lowered):
         return True
     return bool(("loss" in lowered and _INFINITE.search(lowered)) or _GLOG_ERROR.search(text))
 

@@ -5,7 +5,8 @@ from itertools import islice
 
 from cudnndiag.core.results.where import with_short_paths
 from cudnndiag.logs.observed import Alarm, AlarmKind, Observed
-from cudnndiag.logs.pastes.prose import Prose, is_denied, plain_words
+from cudnndiag.logs.pastes import failed_checks
+from cudnndiag.logs.pastes.prose import Prose, is_denied
 
 _DEATH = (
     r"^ *(?:Killed|Aborted|Terminated)\b|\b\d{1,9} +(?:Killed|Aborted|Terminated)\b|Killed process|OOMKilled"
@@ -67,15 +68,6 @@ _TOLD_FAILURE = re.compile(
     r"|(?:result|value|output|gradient)s? (?:is|are) (?:wrong|incorrect)"
     r"|(?:not|n't|stops?|stopped) (?:work|run|train)\w*)\b"
 )
-# It matters little whether a person or the program says this, unless the line only looks for it or counts none.
-_WRONG_VALUES = re.compile(
-    r"(?i)\b(?:(?:wrong|incorrect) (?:result|value|output|gradient)s?"
-    r"|(?:result|value|output|gradient)s? (?:is|are) (?:wrong|incorrect))\b"
-)
-_ONLY_A_CHECK = re.compile(
-    r"(?i)^\W*(?:checking|testing|verifying|assert|if|number of)\b|\b(?:may|might|can|could) |: ?(?:0|false|none)\s*$"
-    r"|(?:^|were |found )(?:0|zero|none of the) |\b0 of \d"
-)
 _MOST_TOLD = 200
 _LONGEST_THREAD = 1 << 17
 _LONGEST_QUOTE = 300
@@ -103,24 +95,16 @@ def read(text: str, observed: Observed) -> None:
                 if is_talk and prose.may_be_printed_at(match.start()):
                     _note(observed, "told-failure", line)
     read_told_failures(text, observed, prose)
-    _read_wrong_values(text, observed)
+    for position in failed_checks.positions_in(text):
+        if "failed-check" in observed.alarms:
+            break
+        _note(observed, "failed-check", _line_at(text, position)[0])
 
 
 def read_told_failures(text: str, observed: Observed, prose: Prose) -> None:
     for match in islice(_TOLD_FAILURE.finditer(text), _MOST_TOLD) if len(text) < _LONGEST_THREAD else ():
         if prose.may_be_at(match.start()) and not is_denied(text, match.start()):
             _note(observed, "told-failure", _line_at(text, match.start())[0])
-
-
-def _read_wrong_values(text: str, observed: Observed) -> None:
-    lowered = text.lower()
-    if "wrong" not in lowered and "incorrect" not in lowered:  # far quicker than the pattern, on a flood of errors
-        return
-    for match in _WRONG_VALUES.finditer(text):
-        line = _line_at(text, match.start())[0]
-        if plain_words(line) and not _ONLY_A_CHECK.search(line) and not is_denied(text, match.start()):
-            _note(observed, "told-failure", line)
-            break
 
 
 def _line_at(text: str, position: int) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from cudnndiag.logs.pastes.prose import line_at
 from cudnndiag.logs.reader import Span
 
 _FAULT = pattern(
-    r"CUDA error: (?!out of memory)([a-zA-Z][\w\x20-]{5,80})"
+    r"CUDA [Ee]rror: (?!out of memory)([a-zA-Z][\w\x20-]{5,80})"
     r"|(CUDA_ERROR_(?:ILLEGAL|LAUNCH|MISALIGNED|HARDWARE|ASSERT|ECC)\w{0,30})"
 )
 _ASSERTION = pattern(r"block: \[[\d,]{5,40}\], thread: \[[\d,]{5,40}\] Assertion [`']?([\s\S]{1,400}?)[`']? failed")
@@ -25,9 +25,9 @@ _BAD_ACCESS = pattern(
 _OF_CUDNN = re.compile(r"(?i)cudnn|xmma|cutlass|\bsm\d+_|conv|winograd|fft|nchw|nhwc|[dw]grad|fprop|gemm|bn_|rnn|sdpa")
 _LONGEST_SIGNATURE = 2000
 _OUT_OF_MEMORY = pattern(
-    r"(?:CUDA (?:error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating"
-    r"|(?:cudaErrorMemoryAllocation ?:|cudaSuccess \(2 vs\. 0\)|cuda runtime error \(2\) ?:|CUDA failure 2:"
-    r"|CUDA failed with error) out of memory)"
+    r"(?:CUDA (?:[Ee]rror: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|RESOURCE_EXHAUSTED: Out of memory"
+    r"|OOM when allocating|(?:cudaErrorMemoryAllocation ?:|cudaSuccess \(2 vs\. 0\)|cuda runtime error \(2\) ?:"
+    r"|CUDA failure 2:|CUDA failed with error) out of memory)"
     r"(?:(?:\. Tried| while trying) to allocate ([\d.]{1,15} ?\w{1,5}))?"
 )
 _SIZE = r"(\d{1,12}(?:\.\d{1,6})?) ?(bytes|[KMGT]iB)"

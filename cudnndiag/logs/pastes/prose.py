@@ -18,7 +18,9 @@ _PLAIN_WORD = re.compile(r"[A-Za-z][a-z']{0,20}[,.;:!?]?")
 _FIRST_PERSON = re.compile(
     r"\s{0,8}(?:I'm|I've|(?:I|We) (?:am|are using|get|got|see|use|run|have an?|keep|was|tried)) "
 )
-_DENIED = re.compile(r"(?i)(?:\bno|\bnot|n't|\bnever|\bwithout|\bnothing)[ ]+(?:\w+[ ]+){0,2}`?$")
+_DENIED = re.compile(
+    r"(?i)(?:\bno|\bnot|n't|\bnever|\bwithout|\bnothing)[ ]+(?:(?!(?:why|how|but|only) )\w+[ ]+){0,2}`?$"
+)
 _CHINESE = re.compile(r"[\u4e00-\u9fff]{2}")
 _LEAST_WORDS = 4
 _LEAST_IN_A_TITLE = 3

@@ -59,6 +59,8 @@ def call_near(mention: Mention) -> Call | None:
     message = "\n".join([mention.line, *mention.after.split("\n")[1:3]])
     operation = _only("places", mention.line) or (None if "onv" in message else _only("places", message))
     operation = operation or _only("frames", _last_frame(mention.before))
+    if not (operation or mention.call or "onv" in message or _PYTHON_FRAME.search(mention.before + mention.after)):
+        operation = _only("words", mention.line)
     return Call(mention.call, operation) if operation else None
 
 

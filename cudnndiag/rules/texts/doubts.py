@@ -74,7 +74,11 @@ def _told(observed: Observed, findings: list[Finding], at_work: bool) -> Finding
     """People call a harmless message an error too, so beside one only their word of a real failure leaves a doubt."""
     harmless = (each for each in findings if each.code in ("recovered-error", "harmless-message"))
     answer = next(harmless, None) if at_work else None
-    if "told-failure" not in observed.alarms and (answer or "talk" not in observed.alarms):
+    is_told = "told-failure" in observed.alarms or ("talk" in observed.alarms and not answer)
+    if (not is_told or (at_work and not answer)) and (check := observed.alarms.get("failed-check")):
+        message = "the text shows wrong values or a failed test, and does not show whether cuDNN is the cause"
+        return Finding("unread-error", message, [check.line], "warning")
+    if not is_told:
         return None
     if answer is None:
         message = "people tell of a failure, but the text lacks the error that the program printed"

@@ -21,7 +21,7 @@ def stated(observed: Observed, others: list[Finding]) -> list[Finding]:
     explained = bool(findings)
     for statement in sorted(observed.statements, key=lambda each: list(entries).index(each.name)):
         entry = entries[statement.name]
-        if "told" in entry or (entry.get("if_failed") and not unexplained):
+        if entry.get("if_failed") and not unexplained:
             continue
         if statement.name in once:
             once[statement.name].count += observed.statements[statement]

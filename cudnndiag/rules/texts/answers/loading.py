@@ -47,6 +47,8 @@ def of_missing(finding: Finding, situation: Situation) -> None:
         finding.details.append("It also needs Microsoft's Visual C++ Redistributable.")
     if "SUBLIBRARY" in (finding.status or "") and not finding.stated and situation.dialect.key != "julia":
         finding.fixes[1:1] = on_condition("a second cuDNN is mixed in", situation.cures("one_copy"))
+    if "frozen" in situation.setup.hints and "cudnn" in finding.message.lower():
+        finding.fixes[:0] = on_condition("the program is a bundle that lacks it", situation.cures("whole_bundle"))
     if "no_nvidia_gpu" in situation.setup.hints and not situation.setup.gpus:
         finding.fixes[:0] = on_condition("this machine has no NVIDIA GPU", situation.cures("on_the_cpu"))
 

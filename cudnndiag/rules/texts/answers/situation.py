@@ -22,8 +22,6 @@ _REPLACING_THE_WHEEL = ("upgrade_wheel", "latest_wheel", "exact_wheel")
 _BUILT_FOR_CUDA = re.compile(r"\+cu(\d{1,2})(\d)\b|\+cuda(\d\d)()\b")
 _BUILT_FOR_CUDNN = re.compile(r"cudnn(\d)(\d)")
 _CUDA_THAT_JAX_DROPPED = 11  # the table of frameworks has no plugin for it
-AMPERE = 80
-_LAST_BEFORE_AMPERE = 7  # of cuDNN
 _JAX_WITH_CUDNN_8 = (0, 4), (0, 4, 28)  # these are older than the table of frameworks
 
 
@@ -41,8 +39,7 @@ class Situation:
             if name == "latest_wheel" or version_tuple(str(values["version"])) >= hardware.FIRST_WITHOUT_OLD_GPUS:
                 return self.dialect.cure("for_old_gpu") if name == "latest_wheel" else None
             values["next"] = dotted(hardware.FIRST_WITHOUT_OLD_GPUS)
-        goes_back_to_7 = name == "before_the_removal" and values["major"] == _LAST_BEFORE_AMPERE
-        if goes_back_to_7 and (self.gpu[1] or 0) >= AMPERE:
+        if name == "before_the_removal" and self._is_too_new_for(int(str(values["major"]))):
             return None
         if name == "own_install" and values.get("cuda") == _CUDA_THAT_JAX_DROPPED:
             values["cuda"] = hardware.USUAL_CUDA
@@ -68,6 +65,10 @@ class Situation:
     @property
     def what_it_was_built_for(self) -> Fix:
         return Fix(f"install the cuDNN and CUDA that {self.title} was built for, and a driver for that CUDA")
+
+    def _is_too_new_for(self, major: int) -> bool:
+        """Whether the GPU needs a later CUDA than that cuDNN was ever built for."""
+        return hardware.first_cuda(self.gpu[1] or 0)[:1] > (hardware.LAST_CUDA[major],)
 
     @property
     def _has_an_old_gpu(self) -> bool:

@@ -9,7 +9,7 @@ from cudnndiag.core.resources import table
 from cudnndiag.core.results.finding import Finding
 from cudnndiag.core.words import dotted
 from cudnndiag.logs.observed import Observed
-from cudnndiag.ops.causes import finding_of
+from cudnndiag.ops.causes import finding_from
 from cudnndiag.ops.fault_findings import fixes_of
 from cudnndiag.rules.texts.answers import suspects, versions
 from cudnndiag.rules.texts.answers.causes import add_named_cures
@@ -34,14 +34,11 @@ def told_faults(situation: Situation) -> Iterator[Finding]:
 
 
 def told_problem(observed: Observed, situation: Situation) -> Finding | None:
-    """The first of data/messages.toml that people tell of. It proves nothing, so it is only a warning."""
-    entries = table("messages")
-    told = (statement for statement in observed.statements if "told" in entries[statement.name])
-    statement = min(told, key=lambda each: list(entries).index(each.name), default=None)
-    if statement is None:
+    if observed.complaint is None:
         return None
-    finding = finding_of(statement)
-    if not (entries[statement.name].get("of_versions") and _by_the_versions(finding, situation)):
+    entry = table("complaints")[observed.complaint.name]
+    finding = finding_from(entry | {"severity": "warning"}, dict(observed.complaint.values))
+    if not (entry.get("of_versions") and _by_the_versions(finding, situation)):
         add_named_cures(finding, situation)
     if alarm := observed.alarms.get("cudnn"):
         finding.details.append(alarm.line)

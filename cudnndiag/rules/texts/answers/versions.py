@@ -16,12 +16,12 @@ from cudnndiag.install.frameworks import (
     TRANSFORMER_ENGINE,
     Framework,
 )
-from cudnndiag.install.hardware import USUAL_CUDA, System
+from cudnndiag.install.hardware import LAST_CUDA, USUAL_CUDA, System
 from cudnndiag.install.wheels import cuda_of
-from cudnndiag.rules.texts.answers.situation import AMPERE, Situation, Version
+from cudnndiag.rules.texts.answers.situation import Situation, Version
 
 _TAKE_THE_WHEEL = (PYTORCH, JAX, TRANSFORMER_ENGINE, FLASHINFER)
-_LAST_CUDA = {7: 10, 8: 12}  # by the major version of cuDNN
+_AMPERE = 80
 _FIRST_WHEEL = (8, 5)
 _FIRST_USUALLY_FOR_CUDA_12 = (8, 9)
 _FIRST_ON_CONDA_FORGE = (7, 6)
@@ -76,8 +76,8 @@ def install(wanted: Version, situation: Situation, stated_cuda: int | None = Non
         exact = situation.cures("upgrade_wheel", **values | {"version": dotted(wanted[:2])})
         return exact + situation.cures("own_install", **values)
     for_cuda = f" for CUDA {cuda}" if cuda else ""
-    if cuda and cuda > _LAST_CUDA.get(wanted[0], cuda):
-        for_cuda = f" and its CUDA, which is {_LAST_CUDA[wanted[0]]} at the latest,"
+    if cuda and cuda > LAST_CUDA.get(wanted[0], cuda):
+        for_cuda = f" and its CUDA, which is {LAST_CUDA[wanted[0]]} at the latest,"
     # A listed wheel may be another framework's.
     if situation.release and situation.release.cuda and not (stated_cuda or situation.built_for_cuda):
         values["cuda"] = situation.release.cuda
@@ -252,7 +252,7 @@ def for_another_architecture(situation: Situation) -> list[Fix]:
 def for_a_newer_gpu(situation: Situation) -> list[Fix]:
     """Where the text names an old CUDA or framework, and does not say what the framework was built with."""
     (name, sm), toolkit = situation.gpu, version_tuple(situation.setup.version_of("cuda") or "")
-    cuda, first = situation.built_for_cuda or toolkit, hardware.first_cuda(sm or AMPERE)
+    cuda, first = situation.built_for_cuda or toolkit, hardware.first_cuda(sm or _AMPERE)
     pytorch = version_tuple(situation.version_of(PYTORCH) or "") if situation.framework is PYTORCH else ()
     # From 1.13 on, PyTorch brings its own CUDA 11.6 or later (its RELEASE.md), whichever toolkit is installed.
     if pytorch >= (1, 13) and not situation.is_own_build and first <= (11, 6):
@@ -262,7 +262,7 @@ def for_a_newer_gpu(situation: Situation) -> list[Fix]:
             return on_condition(f"the GPU is newer than that CUDA {dotted(cuda[:2])}", situation.cures("for_this_gpu"))
         condition = f"{situation.title} runs on that CUDA {dotted(cuda[:2])}, which has no code for the {name}"
         return on_condition(condition, situation.cures("for_new_gpu", cuda=dotted(first)))
-    if pytorch[:1] == (1,) and not situation.built_for_cuda and (sm or AMPERE) >= AMPERE:
+    if pytorch[:1] == (1,) and not situation.built_for_cuda and (sm or _AMPERE) >= _AMPERE:
         condition = f"the GPU is newer than the CUDA of this {situation.title}"
         return on_condition(condition, situation.cures("for_this_gpu"))
     return []

@@ -176,8 +176,9 @@ def _add_swap(diagnosis: Diagnosis, watched: Watched, swap: Swap) -> None:
     if checkers or not program.runs_python:
         message += f", with the version check of {listing(checkers) or 'any PyTorch or JAX'} switched off"
     keep = adoption(swap.copy, version, program.python if program.runs_python else None, program.dependents)
-    has_worked = bool(logged) and not watched.code and verdict_of(diagnosis) != "failed"
-    fixes = [replace(keep, summary=f"to keep it, {keep.summary}", tried_in="program" if has_worked else None)]
+    has_failed = bool(watched.code) or verdict_of(diagnosis) == "failed"
+    fix = replace(keep, summary=f"to keep it, {keep.summary}", tried_in="program" if logged else None)
+    fixes = [] if has_failed else [fix]
     diagnosis.findings.append(Finding("swapped", message, severity="note", fixes=fixes))
 
 

@@ -26,7 +26,7 @@ def test_convolutions_have_their_names_and_lines(verified, tmp_path):
     for cache in ("cold", "warm"):
         watched, _ = verified(compiled_layers.PROGRAM)
         layers = compiled_layers.layers_of(tmp_path / "train.py", first="self.first(x)", second="self.second(x)")
-        assert places_by_layer(watched) == [layers] * 3, cache
+        assert places_by_layer(watched) == [layers] * 4, cache
 
 
 ALIKE = """
@@ -60,6 +60,11 @@ WAYS = {
     with torch.autocast("cpu"):
         net(x)
     """,
+    "with computed weights": """
+    nn.utils.parametrizations.weight_norm(net.G.conv)
+    nn.utils.parametrizations.spectral_norm(net.heads["up-2"].conv)
+    torch.compile(net)(x)
+    """,
     "split by DDP": """
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     torch.compile(nn.parallel.DistributedDataParallel(net, bucket_cap_mb=1))(x)
@@ -77,29 +82,53 @@ def test_layers_of_one_shape_are_told_apart(verified, tmp_path, way):
     assert set().union(*places_by_layer(watched)) == {("conv", own), *parts}
 
 
-ATTENDING = """
+# The hook does not watch the CPU's attention, so the program asks for the places itself.
+ASKING = """
     from cudnndiag.hooks.kernels import before_each
     from cudnndiag.hooks.places import PlaceFinder
-    finder, library, lines = PlaceFinder(torch), torch.library.Library("aten", "IMPL"), []
+    finder, library, places = PlaceFinder(torch), torch.library.Library("aten", "IMPL"), []
     def see(query):
         if type(query) is torch.Tensor and not query.is_meta:
-            lines.append(finder.place_of(finder.stack()).line)
+            places.append(finder.place_of(finder.stack()))
     before_each(torch, library, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default, see)
+"""
+ATTENDING = """
     class Twice(nn.Module):
         def forward(self, x):
             FIRST = F.scaled_dot_product_attention(x, x, x)
             SECOND = F.scaled_dot_product_attention(FIRST, x, x)
             return SECOND
     torch.compile(Twice())(torch.randn(2, 2, 8, 8))
-    print(lines)
+    print([each.line for each in places])
 """
 
 
 def test_an_attention_is_not_told_by_the_names_in_another_programs_cached_code(tmp_path):
-    """The hook does not watch the CPU's attention, so the program asks for the places itself."""
     found = []
     for first, second in ("ab", "ba"):
-        path = written(tmp_path, ATTENDING.replace("FIRST", first).replace("SECOND", second))
+        path = written(tmp_path, ASKING + ATTENDING.replace("FIRST", first).replace("SECOND", second))
         found.append(json.loads(subprocess.check_output([sys.executable, path])))
-    start, asking = line_of(path, "def forward"), line_of(path, "lines.append")
+    start, asking = line_of(path, "def forward"), line_of(path, "places.append")
     assert found == [[start + 1, start + 2], [asking, asking]]
+
+
+SPLIT = """
+    import json
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(600, 600)
+        def forward(self, x):
+            x = self.linear(x).unflatten(-1, (75, 8))
+            return F.scaled_dot_product_attention(x, x, x).flatten(-2)  # of a block
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    net = nn.parallel.DistributedDataParallel(nn.Sequential(Block(), Block(), Block()), bucket_cap_mb=1)
+    torch.compile(net)(torch.randn(2, 4, 600))
+    print(json.dumps([(each.module, each.line) for each in places]))
+"""
+
+
+def test_attentions_in_a_graph_that_ddp_splits_have_their_names_and_lines(tmp_path):
+    path = written(tmp_path, ASKING + SPLIT)
+    found = json.loads(subprocess.check_output([sys.executable, path]))
+    assert found == [[name, line_of(path, "# of a block")] for name in "012"]

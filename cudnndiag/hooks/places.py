@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple, cast
 
-from .compiled_code import CompiledCode, Layer
+from .compiled_code import CompiledCode, Layer, weight_of
 
 _OURS = os.path.dirname(os.path.abspath(__file__))
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -171,8 +171,7 @@ class PlaceFinder:
         if not calls or weight is None:
             return None
         for path, module in self._named(calls[-1].f_locals["self"]):
-            own = module._parameters.get("weight")
-            if type(own) is self._torch.nn.Parameter and own.data_ptr() == weight.data_ptr():
+            if (own := weight_of(self._torch, module)) is not None and own.data_ptr() == weight.data_ptr():
                 return path or type(module).__name__
         return None
 

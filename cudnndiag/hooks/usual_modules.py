@@ -20,12 +20,12 @@ class UsualModule(Usual):
 
     module: weakref.ref[Any]
     is_simple: bool  # it has one tensor for its input, and one for its output
-    form: tuple[Any, ...]
+    are_all: tuple[bool, bool]  # as `Held` has it, of its inputs and of its outputs
 
 
-def _form_of(ended: Ended) -> tuple[Any, ...]:
-    """The names of its tensors, and whether those are all that it has."""
-    return tuple(ended.inputs.tensors), tuple(ended.outputs.tensors), ended.inputs.are_all, ended.outputs.are_all
+def _form_of(ended: Ended) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[bool, bool]]:
+    """The names of its inputs and of its outputs, and whether those are all that it has."""
+    return tuple(ended.inputs.tensors), tuple(ended.outputs.tensors), (ended.inputs.are_all, ended.outputs.are_all)
 
 
 class UsualModules:
@@ -34,11 +34,11 @@ class UsualModules:
         self._rectified: dict[int, int] = {}  # by `id`: the version that a ReLU in place has left a tensor with
 
     def learn(self, stop: Stop, ended: Ended, has_keywords: bool) -> None:
-        inputs, outputs, *_ = form = _form_of(ended)
+        inputs, outputs, are_all = _form_of(ended)
         is_simple = not has_keywords and (inputs, outputs) == ((0,), ("output",))
         history = self._trail.history((ended.place, "output"))
         common = stop, FORWARD, ended.place, ended.depth, history, inputs, outputs, self._read
-        stop.learn(UsualModule(*common, weakref.ref(ended.module), is_simple, form), not self._tells(ended.outputs))
+        stop.learn(UsualModule(*common, weakref.ref(ended.module), is_simple, are_all), not self._tells(ended.outputs))
 
     def saw(self, module: Any, arguments: tuple[Any, ...], output: Any) -> None:
         """Of any call whose output is about to be held."""
@@ -52,7 +52,8 @@ class UsualModules:
     def hold(self, stop: Stop, ended: Ended) -> bool:
         """Says whether the call is as usual."""
         usual = stop.usual
-        if not usual or usual.module() is not ended.module or usual.form != _form_of(ended):
+        is_the_module = usual and usual.module() is ended.module
+        if not is_the_module or (usual.inputs, usual.outputs, usual.are_all) != _form_of(ended):
             return False
         inputs, outputs = (tuple(each.tensors.values()) for each in (ended.inputs, ended.outputs))
         return self._peaks.hold(usual, ended.module, inputs, outputs)
@@ -68,6 +69,6 @@ class UsualModules:
         is_known = kept.was_measured_at_once or self._tells(kept.outputs)  # or else a later call may have spoiled it
         usual.stop.is_changed_later |= not is_known
         if self._trail.is_open and (is_known or math.isfinite(highest(peaks))):
-            _, _, kept.inputs.are_all, kept.outputs.are_all = usual.form
+            kept.inputs.are_all, kept.outputs.are_all = usual.are_all
             ended = Ended(kept.detail, usual.place, usual.depth, kept.inputs, kept.outputs, False, peaks)
             self._trail.module_ended(ended, moment)

@@ -265,7 +265,7 @@ def test_compiled_layers_have_their_names_and_lines(results, folder):
     }
     for key, layers in expected.items():
         found = [{(each["module"], each["line"]) for each in case["where"]} for case in report[key]]
-        assert (code, found) == (0, [layers] * 3), told(report)
+        assert (code, found) == (0, [layers] * 4), told(report)
 
 
 def test_plain_run_fails_a_wrong_engine(results):
